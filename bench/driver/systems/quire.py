@@ -1,0 +1,73 @@
+"""A fresh Quire node, driven through the commands that a user has."""
+
+import re
+import secrets
+import signal
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPException
+from pathlib import Path
+
+from driver import process
+from driver.errors import BenchError
+from driver.measure import timed
+from driver.setup import Setup
+from driver.systems.client import Client
+from driver.tpch.schema import Table
+
+
+@dataclass(frozen=True)
+class Quire:
+    server: process.Server
+    client: Client
+
+    def sql(self, text: str) -> str:
+        """The result as CSV."""
+        return self._call("sql", "--format", "csv", "-c", text)
+
+    def count(self, table: str) -> int:
+        return int(self.sql(f"SELECT count(*) FROM {table}").split()[-1])
+
+    def load(self, table: Table, csv: Path) -> float:
+        """The seconds until the load is acknowledged, and so durable."""
+        self.sql(table.create())
+        return timed(lambda: self._call("load", str(csv), "--into", table.name))[0]
+
+    def stop_for_commits_per_fsync(self) -> float:
+        """Stops the node, which then logs each branch's totals. The busiest branch is the one under test."""
+        totals = re.findall(r"\bcommits=(\d+) fsyncs=(\d+)", self.server.stop())
+        commits, fsyncs = max(((int(commits), int(fsyncs)) for commits, fsyncs in totals), default=(0, 0))
+        if fsyncs == 0:
+            raise BenchError("Quire's log reports no fsync: expected `commits=N fsyncs=M` after SIGTERM")
+        return commits / fsyncs
+
+    def _call(self, command: str, *arguments: str) -> str:
+        return process.output(
+            [self.client.setup.quire, command, "--url", self.client.url, *arguments],
+            {"QUIRE_PASSWORD": self.client.password},
+        )
+
+
+@contextmanager
+def start(setup: Setup, memory_limit_bytes: int | None = None) -> Iterator[Quire]:
+    ports = dict(zip(("flight", "http", "pg", "peer"), process.free_ports(4), strict=True))
+    password = secrets.token_hex(16)
+    with setup.folder("quire") as folder:
+        command: list[str | Path] = [setup.quire, "serve", "--data", folder / "data"]
+        for door, port in ports.items():
+            command += [f"--{door}-addr", f"127.0.0.1:{port}"]
+        if memory_limit_bytes is not None:
+            command += ["--memory-limit", f"{memory_limit_bytes // 2**20}MiB"]
+        with process.serve(command, folder / "log", signal.SIGTERM, {"QUIRE_ROOT_PASSWORD": password}) as server:
+            server.wait_until(lambda: _ready(ports["http"]))
+            yield Quire(server, Client(setup, f"grpc://127.0.0.1:{ports['flight']}", password))
+
+
+def _ready(port: int) -> bool:
+    try:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=1)) as connection:
+            connection.request("GET", "/readyz")
+            return connection.getresponse().status == 200
+    except (OSError, HTTPException):
+        return False

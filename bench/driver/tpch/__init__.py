@@ -1,0 +1,1 @@
+"""Tables, data and queries derived from TPC-H. Results are not comparable with published TPC-H results."""

@@ -1,0 +1,14 @@
+"""One module for each workload. To add one, write its `run` and list it here."""
+
+from collections.abc import Callable
+
+from driver.report import Report
+from driver.setup import Setup
+from driver.workloads import growth, inserts, load, tpch
+
+WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
+    "load": load.run,
+    "tpch": tpch.run,
+    "inserts": inserts.run,
+    "growth": growth.run,
+}
