@@ -1,0 +1,192 @@
+//! One version of the catalog, indexed for look-ups by name.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use quire_proto as proto;
+use quire_proto::entry::Kind;
+
+use crate::names::{shown, suggestion};
+use crate::settings::Location;
+use crate::{BranchId, Code, Error, Result, Table, TableId, error};
+
+pub const DEFAULT: &str = "default";
+pub const MAIN: &str = "main";
+pub const ROOT: &str = "root";
+/// The parent of namespaces and users.
+pub const CLUSTER: u64 = 0;
+
+#[derive(Debug, Clone)]
+pub struct View {
+    pub id: TableId,
+    pub name: String,
+    pub stored: proto::View,
+}
+
+/// Tables and views share the names of a branch.
+#[derive(Debug, Clone)]
+pub enum Relation {
+    Table(Arc<Table>),
+    View(Arc<View>),
+}
+
+impl Relation {
+    pub fn id(&self) -> TableId {
+        match self {
+            Self::Table(table) => table.id,
+            Self::View(view) => view.id,
+        }
+    }
+}
+
+/// The three things that hold others.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Level {
+    Namespace,
+    Database,
+    Branch,
+}
+
+impl Level {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Namespace => "namespace",
+            Self::Database => "database",
+            Self::Branch => "branch",
+        }
+    }
+
+    pub fn entry(self, parent: u64, id: u64, name: &str) -> proto::Entry {
+        let kind = match self {
+            Self::Namespace => Kind::Namespace,
+            Self::Database => Kind::Database,
+            Self::Branch => Kind::Branch,
+        };
+        entry(parent, id, name, kind(proto::Empty {}))
+    }
+}
+
+pub fn entry(parent: u64, id: u64, name: &str, kind: Kind) -> proto::Entry {
+    proto::Entry { parent, id, name: name.into(), defined_at: 0, kind: Some(kind) }
+}
+
+/// What a new cluster holds: root, and `default` / `default` / `main`.
+pub fn first_entries(root: proto::User) -> Vec<proto::Entry> {
+    vec![
+        entry(CLUSTER, 1, ROOT, Kind::User(root)),
+        Level::Namespace.entry(CLUSTER, 2, DEFAULT),
+        Level::Database.entry(2, 3, DEFAULT),
+        Level::Branch.entry(3, 4, MAIN),
+    ]
+}
+
+#[derive(Debug, Default, Clone)]
+pub struct Catalog {
+    pub version: u64,
+    /// The lowest id that nothing has ever had.
+    pub next_id: u64,
+    users: HashMap<String, proto::User>,
+    containers: HashMap<u64, BTreeMap<String, u64>>,
+    relations: HashMap<BranchId, BTreeMap<String, Relation>>,
+    tables: HashMap<(BranchId, TableId), Arc<Table>>,
+}
+
+impl Catalog {
+    pub fn new(stored: &proto::Catalog) -> Result<Self> {
+        let mut catalog = Self { version: stored.version, next_id: stored.next_id, ..Self::default() };
+        for entry in &stored.entries {
+            let (name, branch) = (entry.name.clone(), BranchId(entry.parent));
+            match entry.kind.as_ref().ok_or_else(|| error!(NotSupported, "the catalog is newer than this build"))? {
+                Kind::User(user) => drop(catalog.users.insert(name, user.clone())),
+                Kind::Table(table) => {
+                    let table = Arc::new(Table::from_entry(entry, table)?);
+                    catalog.tables.insert((branch, table.id), table.clone());
+                    catalog.relations.entry(branch).or_default().insert(name, Relation::Table(table));
+                }
+                Kind::View(view) => {
+                    let view = Arc::new(View { id: TableId(entry.id), name: name.clone(), stored: view.clone() });
+                    catalog.relations.entry(branch).or_default().insert(name, Relation::View(view));
+                }
+                kind @ (Kind::Namespace(_) | Kind::Database(_) | Kind::Branch(_)) => {
+                    catalog.containers.entry(entry.parent).or_default().insert(name, entry.id);
+                    if matches!(kind, Kind::Branch(_)) {
+                        catalog.relations.entry(BranchId(entry.id)).or_default();
+                    }
+                }
+            }
+        }
+        Ok(catalog)
+    }
+
+    /// The catalog as it would be with one name of a branch taken away, and another given. For trying a definition.
+    pub fn replacing(&self, branch: BranchId, old_name: &str, name: &str, relation: Relation) -> Self {
+        let mut catalog = self.clone();
+        let relations = catalog.relations.entry(branch).or_default();
+        relations.remove(old_name);
+        relations.insert(name.into(), relation);
+        catalog
+    }
+
+    pub fn user(&self, name: &str) -> Option<&proto::User> {
+        self.users.get(name)
+    }
+
+    /// The names and ids of the namespaces, databases or branches that `parent` holds.
+    pub fn children(&self, parent: u64) -> impl Iterator<Item = (&str, u64)> {
+        self.containers.get(&parent).into_iter().flatten().map(|(name, id)| (name.as_str(), *id))
+    }
+
+    pub fn child(&self, level: Level, parent: u64, name: &str) -> Result<u64> {
+        self.containers.get(&parent).and_then(|children| children.get(name)).copied().ok_or_else(|| {
+            let hint = suggestion(name, self.children(parent).map(|(name, _)| name));
+            error!(UnknownDatabase, "{} {} does not exist{hint}", level.word(), shown(name))
+        })
+    }
+
+    /// The id of the namespace, database or branch that a connection is in.
+    pub fn locate(&self, location: &Location, level: Level) -> Result<u64> {
+        match level {
+            Level::Namespace => self.child(level, CLUSTER, &location.namespace),
+            Level::Database => self.child(level, self.locate(location, Level::Namespace)?, &location.database),
+            Level::Branch => self.child(level, self.locate(location, Level::Database)?, &location.branch),
+        }
+    }
+
+    pub fn branches(&self) -> impl Iterator<Item = BranchId> {
+        self.relations.keys().copied()
+    }
+
+    pub fn has_branch(&self, branch: BranchId) -> bool {
+        self.relations.contains_key(&branch)
+    }
+
+    pub fn relations(&self, branch: BranchId) -> impl Iterator<Item = (&str, &Relation)> {
+        self.relations.get(&branch).into_iter().flatten().map(|(name, relation)| (name.as_str(), relation))
+    }
+
+    pub fn tables(&self, branch: BranchId) -> impl Iterator<Item = &Arc<Table>> {
+        self.relations(branch).filter_map(move |(_, relation)| self.table_with(branch, relation.id()))
+    }
+
+    pub fn find(&self, branch: BranchId, name: &str) -> Option<&Relation> {
+        self.relations.get(&branch)?.get(name)
+    }
+
+    pub fn relation(&self, branch: BranchId, name: &str) -> Result<&Relation> {
+        self.find(branch, name).ok_or_else(|| {
+            let hint = suggestion(name, self.relations(branch).map(|(name, _)| name));
+            error!(UnknownTable, "table {} does not exist{hint}", shown(name))
+        })
+    }
+
+    pub fn table(&self, branch: BranchId, name: &str) -> Result<&Arc<Table>> {
+        match self.relation(branch, name)? {
+            Relation::Table(table) => Ok(table),
+            Relation::View(_) => Err(Error::new(Code::WrongKind, format!("{} is a view, not a table", shown(name)))),
+        }
+    }
+
+    pub fn table_with(&self, branch: BranchId, id: TableId) -> Option<&Arc<Table>> {
+        self.tables.get(&(branch, id))
+    }
+}

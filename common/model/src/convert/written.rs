@@ -1,0 +1,59 @@
+//! Values as text, in a form that reads back as the same value.
+
+use arrow::array::{Array, ArrayRef, StringViewArray, StringViewBuilder};
+use arrow::buffer::NullBuffer;
+use arrow::datatypes::DataType;
+use arrow::util::display::{ArrayFormatter, FormatOptions};
+
+use super::json;
+use crate::Result;
+
+const FORMATS: FormatOptions = FormatOptions::new()
+    .with_display_error(false)
+    .with_timestamp_format(Some("%Y-%m-%d %H:%M:%S%.f"))
+    .with_timestamp_tz_format(Some("%Y-%m-%d %H:%M:%S%.f%:z"));
+
+/// Writes the values of one column.
+pub struct Written<'a> {
+    array: &'a ArrayRef,
+    nulls: Option<NullBuffer>,
+    formatter: ArrayFormatter<'a>,
+}
+
+impl<'a> Written<'a> {
+    pub fn new(array: &'a ArrayRef) -> Result<Self> {
+        Ok(Self { array, nulls: array.logical_nulls(), formatter: ArrayFormatter::try_new(array, &FORMATS)? })
+    }
+
+    pub fn value(&self, row: usize) -> Result<Option<String>> {
+        if self.nulls.as_ref().is_some_and(|nulls| nulls.is_null(row)) {
+            return Ok(None);
+        }
+        use DataType::{Binary, BinaryView, FixedSizeBinary, FixedSizeList, LargeBinary, LargeList, List, Map, Struct};
+        let plain = || self.formatter.value(row).try_to_string();
+        Ok(Some(match self.array.data_type() {
+            List(_) | LargeList(_) | FixedSizeList(..) | Struct(_) | Map(..) => {
+                json::column(&self.array.slice(row, 1), false)?.value(0).to_owned()
+            }
+            Binary | LargeBinary | BinaryView | FixedSizeBinary(_) => format!("\\x{}", plain()?),
+            float if float.is_floating() => plain()?.replace("inf", "Infinity"),
+            _ => plain()?,
+        }))
+    }
+
+    pub fn column(&self) -> Result<StringViewArray> {
+        let mut values = StringViewBuilder::with_capacity(self.array.len());
+        for row in 0..self.array.len() {
+            values.append_option(self.value(row)?);
+        }
+        Ok(values.finish())
+    }
+}
+
+/// One value, for a message.
+pub fn value_text(array: &ArrayRef, row: usize) -> String {
+    match Written::new(array).and_then(|written| written.value(row)) {
+        Ok(text) => text.unwrap_or_else(|| "NULL".into()),
+        Err(_) => "?".into(),
+    }
+}

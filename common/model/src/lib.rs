@@ -1,0 +1,23 @@
+//! What every role agrees on: names, types, definitions, settings and errors. Nothing here does I/O.
+
+pub mod catalog;
+pub mod convert;
+pub mod envelope;
+mod error;
+mod ids;
+pub mod ipc;
+pub mod limits;
+pub mod names;
+pub mod password;
+pub mod settings;
+mod system_field;
+mod table;
+mod time;
+mod types;
+
+pub use error::{Code, Error, Result};
+pub use ids::{BranchId, CommitId, Epoch, FieldId, TableId, VersionId};
+pub use system_field::SystemField;
+pub use table::{Field, Table};
+pub use time::{Clock, Period, SystemClock, Timestamp};
+pub use types::Type;

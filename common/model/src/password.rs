@@ -1,0 +1,52 @@
+//! Passwords are kept only as SCRAM-SHA-256 verifiers.
+
+use hmac::{Hmac, KeyInit, Mac};
+use quire_proto::User;
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+/// PostgreSQL's default, and the least that RFC 7677 advises.
+const ITERATIONS: u32 = 4096;
+
+/// A new random secret of 128 bits, as text.
+pub fn secret() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}
+
+pub fn verifier(password: &str) -> User {
+    derive(password, &rand::random::<[u8; 16]>(), ITERATIONS)
+}
+
+/// Takes as long for an unknown user as for a wrong password.
+pub fn matches(user: Option<&User>, password: &str) -> bool {
+    let (salt, iterations) = user.map_or((&[][..], ITERATIONS), |user| (&user.salt[..], user.iterations));
+    let offered = derive(password, salt, iterations);
+    user.is_some_and(|user| user.stored_key.ct_eq(&offered.stored_key).into())
+}
+
+fn derive(password: &str, salt: &[u8], iterations: u32) -> User {
+    let salted = pbkdf2::pbkdf2_hmac_array::<Sha256, 32>(password.as_bytes(), salt, iterations);
+    let key = |label: &[u8]| {
+        let mac = Hmac::<Sha256>::new_from_slice(&salted).expect("HMAC takes a key of any length");
+        mac.chain_update(label).finalize().into_bytes().to_vec()
+    };
+    User {
+        salt: salt.to_vec().into(),
+        iterations,
+        stored_key: Sha256::digest(key(b"Client Key")).to_vec().into(),
+        server_key: key(b"Server Key").into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_right_password_of_a_known_user_matches() {
+        let user = verifier("right");
+        assert!(matches(Some(&user), "right"));
+        assert!(!matches(Some(&user), "wrong"));
+        assert!(!matches(None, "right"));
+    }
+}

@@ -1,0 +1,215 @@
+//! The definition of a table or a collection.
+
+use quire_proto as proto;
+
+use crate::names::{self, shown, suggestion};
+use crate::{FieldId, Result, SystemField, TableId, Type, error, limits, refuse};
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Field {
+    pub id: FieldId,
+    pub name: String,
+    pub ty: Type,
+    pub not_null: bool,
+    /// An SQL expression.
+    pub default: Option<String>,
+    pub serial: bool,
+    /// The value, as text, that rows written before the field existed read.
+    pub backfill: Option<String>,
+    pub max_chars: Option<u32>,
+}
+
+impl Field {
+    /// The name of the key of a table that declares none.
+    pub const GENERATED_KEY: &str = "_id";
+
+    pub fn new(id: FieldId, name: &str, ty: Type) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            ty,
+            not_null: false,
+            default: None,
+            serial: false,
+            backfill: None,
+            max_chars: None,
+        }
+    }
+
+    pub fn is_generated_key(&self) -> bool {
+        self.name == Self::GENERATED_KEY
+    }
+
+    /// Whether `*` leaves out the field of this name. No user can define one.
+    pub fn is_hidden(name: &str) -> bool {
+        name == Self::GENERATED_KEY || SystemField::named(name).is_some()
+    }
+
+    /// As queries see it.
+    pub fn arrow(&self) -> arrow::datatypes::Field {
+        self.ty.arrow_field(&self.name, !self.not_null)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Table {
+    pub id: TableId,
+    pub name: String,
+    /// The catalog version that last changed it.
+    pub defined_at: u64,
+    /// `_id` is among them if it is the key; the system fields are not.
+    pub fields: Vec<Field>,
+    pub key: Vec<FieldId>,
+    /// For a collection, the field that keeps what nobody declared.
+    pub doc: Option<FieldId>,
+    pub checks: Vec<proto::Check>,
+    pub indexes: Vec<proto::Index>,
+    next_field_id: u32,
+}
+
+impl Table {
+    /// Lower ids are kept for system fields.
+    const FIRST_FIELD_ID: u32 = 64;
+
+    /// A table with no fields and no key yet.
+    pub fn new(id: TableId, name: &str) -> Self {
+        Self::from_parts(
+            id,
+            name,
+            0,
+            &proto::Table { next_field_id: Self::FIRST_FIELD_ID, ..Default::default() },
+            vec![],
+        )
+    }
+
+    /// Adds a field under a new id.
+    pub fn add_field(&mut self, mut field: Field) -> Result<FieldId> {
+        self.check_new_name(&field.name)?;
+        if self.visible_fields().count() >= limits::FIELDS {
+            refuse!(TooManyFields, "a table has at most {} fields", limits::FIELDS);
+        }
+        field.id = self.take_field_id();
+        self.fields.push(field);
+        Ok(FieldId(self.next_field_id - 1))
+    }
+
+    fn take_field_id(&mut self) -> FieldId {
+        self.next_field_id += 1;
+        FieldId(self.next_field_id - 1)
+    }
+
+    pub fn check_new_name(&self, name: &str) -> Result<()> {
+        names::check(name)?;
+        if Field::is_hidden(name) {
+            refuse!(DuplicateField, "{} is the name of a system field", shown(name));
+        }
+        if self.find(name).is_some() {
+            refuse!(DuplicateField, "field {} of table {} exists already", shown(name), shown(&self.name));
+        }
+        Ok(())
+    }
+
+    /// Makes the named fields the key, or with none, a new field `_id`.
+    pub fn set_key(&mut self, names: &[String]) -> Result<()> {
+        if names.is_empty() {
+            let id = self.take_field_id();
+            self.fields.push(Field::new(id, Field::GENERATED_KEY, Type::String));
+            self.key = vec![id];
+        } else {
+            self.key = self.ordered_fields(names)?;
+        }
+        self.fields.iter_mut().filter(|field| self.key.contains(&field.id)).for_each(|field| field.not_null = true);
+        Ok(())
+    }
+
+    /// The ids of fields that are to make a key or an index.
+    pub fn ordered_fields(&self, names: &[String]) -> Result<Vec<FieldId>> {
+        let mut ids = Vec::new();
+        for name in names {
+            let field = self.field(name)?;
+            if !field.ty.is_ordered() {
+                refuse!(BadDefinition, "field {} has type {}, which a key or index cannot hold", shown(name), field.ty);
+            }
+            if ids.contains(&field.id) {
+                refuse!(DuplicateField, "field {} is named twice", shown(name));
+            }
+            ids.push(field.id);
+        }
+        Ok(ids)
+    }
+
+    /// What `*` gives.
+    pub fn visible_fields(&self) -> impl Iterator<Item = &Field> {
+        self.fields.iter().filter(|field| !field.is_generated_key())
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Field> {
+        self.fields.iter().find(|field| field.name == name)
+    }
+
+    pub fn field(&self, name: &str) -> Result<&Field> {
+        self.find(name).ok_or_else(|| {
+            let hint = suggestion(name, self.fields.iter().map(|field| &field.name));
+            error!(UnknownField, "field {} of table {} does not exist{hint}", shown(name), shown(&self.name))
+        })
+    }
+
+    pub fn fields_with<'a>(&'a self, ids: &'a [FieldId]) -> impl Iterator<Item = &'a Field> {
+        ids.iter().filter_map(|id| self.fields.iter().find(|field| field.id == *id))
+    }
+
+    /// Each set of fields that no two rows may share: the key first.
+    pub fn unique_sets(&self) -> Vec<Vec<FieldId>> {
+        let indexes = self.indexes.iter().filter(|index| index.unique);
+        std::iter::once(self.key.clone()).chain(indexes.map(|index| FieldId::all(&index.fields))).collect()
+    }
+
+    pub fn from_entry(entry: &proto::Entry, stored: &proto::Table) -> Result<Self> {
+        let fields = stored.fields.iter().map(|field| {
+            Ok(Field {
+                not_null: field.not_null,
+                default: field.default.clone(),
+                serial: field.serial,
+                backfill: field.backfill.clone(),
+                max_chars: field.max_chars,
+                ..Field::new(FieldId(field.id), &field.name, Type::parse(&field.r#type)?)
+            })
+        });
+        Ok(Self::from_parts(TableId(entry.id), &entry.name, entry.defined_at, stored, fields.collect::<Result<_>>()?))
+    }
+
+    fn from_parts(id: TableId, name: &str, defined_at: u64, stored: &proto::Table, fields: Vec<Field>) -> Self {
+        Self {
+            id,
+            name: name.into(),
+            defined_at,
+            fields,
+            key: FieldId::all(&stored.key),
+            doc: stored.doc.map(FieldId),
+            checks: stored.checks.clone(),
+            indexes: stored.indexes.clone(),
+            next_field_id: stored.next_field_id,
+        }
+    }
+
+    pub fn stored(&self) -> proto::Table {
+        let fields = self.fields.iter().map(|field| proto::Field {
+            id: field.id.0,
+            name: field.name.clone(),
+            r#type: field.ty.to_string(),
+            not_null: field.not_null,
+            default: field.default.clone(),
+            serial: field.serial,
+            backfill: field.backfill.clone(),
+            max_chars: field.max_chars,
+        });
+        proto::Table {
+            fields: fields.collect(),
+            key: FieldId::stored(&self.key),
+            next_field_id: self.next_field_id,
+            doc: self.doc.map(|id| id.0),
+            checks: self.checks.clone(),
+            indexes: self.indexes.clone(),
+        }
+    }
+}
