@@ -1,0 +1,163 @@
+//! The key index: every key of a segment with its position, sorted, in small blocks under a directory.
+//!
+//! A look-up reads the directory and one block, so no index has to fit in memory.
+
+use std::ops::Range;
+
+use bytes::{Buf, Bytes};
+use prost::Message;
+use prost::encoding::{decode_varint, encode_varint};
+use quire_model::envelope::{Format, HEADER_BYTES};
+use quire_model::{Result, error};
+use quire_proto::KeyDirectory;
+
+use crate::Keys;
+
+const FORMAT: Format = Format { magic: *b"QKEY", version: 1 };
+const BLOCK_BYTES: usize = 4 << 10;
+/// The envelope's header, then the length of the directory.
+pub const HEAD_BYTES: usize = HEADER_BYTES + 4;
+
+/// The index's bytes, and its directory.
+pub fn build(keys: &Keys) -> (Bytes, Directory) {
+    let mut entries: Vec<_> = keys.iter().collect();
+    entries.sort_unstable();
+    let (mut stored, mut blocks) = (KeyDirectory::default(), Vec::new());
+    let (mut previous, mut block_start) = ((&[][..], 0), 0);
+    for &(key, position) in &entries {
+        stored.repeats |= key == previous.0;
+        if stored.first_keys.is_empty() || blocks.len() - block_start >= BLOCK_BYTES.max(8 * key.len()) {
+            stored.first_keys.push(Bytes::copy_from_slice(key));
+            stored.ends.extend((!blocks.is_empty()).then_some(blocks.len() as u32));
+            (previous, block_start) = ((&[][..], 0), blocks.len());
+        }
+        // An entry stores only how it differs from the one before it in its block.
+        let shared = key.iter().zip(previous.0).take_while(|(a, b)| a == b).count();
+        encode_varint(shared as u64, &mut blocks);
+        encode_varint((key.len() - shared) as u64, &mut blocks);
+        blocks.extend_from_slice(&key[shared..]);
+        encode_varint((position ^ previous.1).into(), &mut blocks);
+        previous = (key, position);
+    }
+    stored.ends.extend((!blocks.is_empty()).then_some(blocks.len() as u32));
+    stored.last_key = Bytes::copy_from_slice(previous.0);
+    let head = stored.encode_to_vec();
+    let bytes = FORMAT.seal(&[&(head.len() as u32).to_le_bytes(), &head, &blocks]);
+    (bytes.into(), Directory { stored, blocks_start: (HEAD_BYTES + head.len()) as u64 })
+}
+
+#[derive(Debug)]
+pub struct Directory {
+    stored: KeyDirectory,
+    blocks_start: u64,
+}
+
+impl Directory {
+    /// Where the directory lies, from the first [`HEAD_BYTES`] of the index.
+    pub fn locate(head: &[u8], name: &str) -> Result<Range<u64>> {
+        FORMAT.check_header(head, name)?;
+        let length = head[HEADER_BYTES..].first_chunk().ok_or_else(|| error!(Damaged, "{name} is cut short"))?;
+        Ok(HEAD_BYTES as u64..HEAD_BYTES as u64 + u64::from(u32::from_le_bytes(*length)))
+    }
+
+    pub fn decode(bytes: &[u8], name: &str) -> Result<Self> {
+        let stored = KeyDirectory::decode(bytes).ok().filter(|stored| stored.first_keys.len() == stored.ends.len());
+        let stored = stored.ok_or_else(|| error!(Damaged, "the directory of {name} is damaged"))?;
+        Ok(Self { stored, blocks_start: (HEAD_BYTES + bytes.len()) as u64 })
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.blocks_start as usize + 64 * self.stored.ends.len()
+    }
+
+    /// The lowest and highest key; both are empty if there is none.
+    pub fn key_range(&self) -> (Bytes, Bytes) {
+        (self.stored.first_keys.first().cloned().unwrap_or_default(), self.stored.last_key.clone())
+    }
+
+    pub fn has_repeats(&self) -> bool {
+        self.stored.repeats
+    }
+
+    /// The block from which to look for the first entry at or after `key`, if there is such an entry.
+    pub fn block_for(&self, key: &[u8]) -> Option<usize> {
+        let starting_before = self.stored.first_keys.partition_point(|first| first.as_ref() < key);
+        (key <= self.stored.last_key.as_ref()).then(|| starting_before.saturating_sub(1))
+    }
+
+    pub fn block_range(&self, block: usize) -> Option<Range<u64>> {
+        let end = *self.stored.ends.get(block)?;
+        let start = block.checked_sub(1).map_or(0, |before| self.stored.ends[before]);
+        Some(self.blocks_start + u64::from(start)..self.blocks_start + u64::from(end))
+    }
+}
+
+/// Steps through the entries of one block.
+#[derive(Debug, Default)]
+pub struct Block {
+    rest: Bytes,
+    pub key: Vec<u8>,
+    pub position: u32,
+}
+
+impl Block {
+    /// Stands before the first entry.
+    pub fn new(bytes: Bytes) -> Self {
+        Self { rest: bytes, ..Self::default() }
+    }
+
+    /// Moves to the next entry, or says that there is none.
+    pub fn step(&mut self) -> Result<bool> {
+        if self.rest.is_empty() {
+            return Ok(false);
+        }
+        self.read_entry().ok_or_else(|| error!(Damaged, "a block of a key index is damaged"))?;
+        Ok(true)
+    }
+
+    fn read_entry(&mut self) -> Option<()> {
+        let mut rest = self.rest.as_ref();
+        self.key.truncate(decode_varint(&mut rest).ok()? as usize);
+        let fresh = decode_varint(&mut rest).ok()? as usize;
+        self.key.extend_from_slice(rest.split_off(..fresh)?);
+        self.position ^= decode_varint(&mut rest).ok()? as u32;
+        self.rest.advance(self.rest.len() - rest.len());
+        Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::Int64Array;
+    use rand::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_look_up_finds_every_position_of_a_key_across_blocks() {
+        let mut random = StdRng::seed_from_u64(7);
+        let values: Vec<i64> =
+            (0..20_000).map(|row| if row % 4 == 0 { 500 } else { random.random_range(-900..900) }).collect();
+        let keys = Keys::of(&[Arc::new(Int64Array::from(values.clone()))]).unwrap();
+        let (bytes, _) = build(&keys);
+        let slice = |range: Range<u64>| bytes.slice(range.start as usize..range.end as usize);
+        let directory = Directory::decode(&slice(Directory::locate(&bytes[..HEAD_BYTES], "x").unwrap()), "x").unwrap();
+        assert!(directory.has_repeats());
+        for wanted in [-901, -900, 0, 499, 500, 899, 900] {
+            let key = Keys::of(&[Arc::new(Int64Array::from(vec![wanted]))]).unwrap();
+            let (key, mut found) = (key.get(0).unwrap(), Vec::new());
+            let blocks = directory
+                .block_for(key)
+                .into_iter()
+                .flat_map(|first| (first..).map_while(|n| directory.block_range(n)));
+            for mut block in blocks.map(|range| Block::new(slice(range))) {
+                while block.step().unwrap() {
+                    found.extend((block.key == key).then_some(block.position as usize));
+                }
+            }
+            assert_eq!(found, (0..values.len()).filter(|row| values[*row] == wanted).collect::<Vec<_>>());
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Sets of version ids as they are stored, and sets of positions as readers want them.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use quire_model::{Result, error};
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+pub fn encode(mut versions: RoaringTreemap) -> Bytes {
+    let mut bytes = Vec::new();
+    if !versions.is_empty() {
+        versions.optimize();
+        versions.serialize_into(&mut bytes).expect("writing to memory cannot fail");
+    }
+    bytes.into()
+}
+
+pub fn decode(bytes: &[u8]) -> Result<RoaringTreemap> {
+    if bytes.is_empty() {
+        return Ok(RoaringTreemap::new());
+    }
+    RoaringTreemap::deserialize_from(bytes).map_err(|cause| error!(Damaged, "a set of versions is damaged: {cause}"))
+}
+
+pub fn versions(range: Range<u64>) -> RoaringTreemap {
+    let mut versions = RoaringTreemap::new();
+    versions.insert_range(range);
+    versions
+}
+
+pub fn positions(range: Range<u32>) -> RoaringBitmap {
+    let mut positions = RoaringBitmap::new();
+    positions.insert_range(range);
+    positions
+}
+
+/// The runs of consecutive members, ascending.
+pub fn runs(positions: &RoaringBitmap) -> impl Iterator<Item = Range<u64>> {
+    let mut members = positions.iter();
+    std::iter::from_fn(move || members.next_range()).map(|run| u64::from(*run.start())..u64::from(*run.end()) + 1)
+}
+
+pub fn version_runs(versions: &RoaringTreemap) -> impl Iterator<Item = Range<u64>> {
+    versions.bitmaps().flat_map(|(high, low)| {
+        let base = u64::from(high) << 32;
+        runs(low).map(move |run| base + run.start..base + run.end)
+    })
+}

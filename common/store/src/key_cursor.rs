@@ -1,0 +1,89 @@
+//! Walks a key index in order, reading only the blocks that it lands on.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quire_index::Keys;
+use quire_index::key_index::{self, Block, Directory, HEAD_BYTES};
+use quire_model::Result;
+use quire_proto::File;
+
+use crate::Files;
+
+pub(crate) struct KeyIndex {
+    pub directory: Directory,
+    bytes: IndexBytes,
+}
+
+enum IndexBytes {
+    Memory(Bytes),
+    File(Arc<File>),
+}
+
+impl KeyIndex {
+    pub fn in_memory(keys: &Keys) -> Self {
+        let (bytes, directory) = key_index::build(keys);
+        Self { directory, bytes: IndexBytes::Memory(bytes) }
+    }
+
+    pub async fn of_file(files: &Files, file: &Arc<File>) -> Result<Arc<Self>> {
+        let open = async || {
+            let place = Directory::locate(&files.read(file, 0..HEAD_BYTES as u64).await?, &file.path)?;
+            let directory = Directory::decode(&files.read(file, place).await?, &file.path)?;
+            let index = Self { directory, bytes: IndexBytes::File(file.clone()) };
+            let bytes = index.memory_bytes();
+            Ok((index, bytes))
+        };
+        files.cache.decoded(file.path.clone(), open).await
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.directory.memory_bytes() + if let IndexBytes::Memory(bytes) = &self.bytes { bytes.len() } else { 0 }
+    }
+
+    async fn read(&self, files: &Files, range: Range<u64>) -> Result<Bytes> {
+        match &self.bytes {
+            IndexBytes::Memory(bytes) => Ok(bytes.slice(range.start as usize..range.end as usize)),
+            IndexBytes::File(file) => files.read(file, range).await,
+        }
+    }
+}
+
+/// Only ever moves forward. A move returns whether the cursor now stands on an entry.
+pub(crate) struct KeyCursor {
+    pub index: Arc<KeyIndex>,
+    next_block: usize,
+    pub at: Block,
+}
+
+impl KeyCursor {
+    /// Stands before the first entry.
+    pub fn new(index: Arc<KeyIndex>) -> Self {
+        Self { index, next_block: 0, at: Block::default() }
+    }
+
+    pub async fn step(&mut self, files: &Files) -> Result<bool> {
+        while !self.at.step()? {
+            let Some(range) = self.index.directory.block_range(self.next_block) else { return Ok(false) };
+            self.at = Block::new(self.index.read(files, range).await?);
+            self.next_block += 1;
+        }
+        Ok(true)
+    }
+
+    /// Moves to the first entry at or after `key`, unless it is there already.
+    pub async fn seek(&mut self, files: &Files, key: &[u8]) -> Result<bool> {
+        let Some(block) = self.index.directory.block_for(key) else { return Ok(false) };
+        if block >= self.next_block {
+            (self.next_block, self.at) = (block, Block::default());
+        }
+        // No key is empty, so an empty one means that the cursor stands before a block.
+        while self.at.key.is_empty() || self.at.key.as_slice() < key {
+            if !self.step(files).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}

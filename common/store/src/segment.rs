@@ -1,0 +1,171 @@
+//! Reads a segment's Parquet file through the cache.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use arrow::array::{ArrayRef, UInt64Array};
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, TryStreamExt};
+use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, RowSelection};
+use parquet::arrow::async_reader::AsyncFileReader;
+use parquet::arrow::{ParquetRecordBatchStreamBuilder, ProjectionMask};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::{PageIndexPolicy, ParquetMetaData, ParquetMetaDataReader};
+use quire_model::{Error, FieldId, Result, SystemField, error, refuse};
+use quire_proto::File;
+use roaring::RoaringBitmap;
+
+use crate::{Batches, Files, bitmaps, rows};
+
+pub(crate) const FORMAT_KEY: &str = "quire.format";
+pub(crate) const FORMAT_VERSION: &str = "1";
+/// The fields that hold a NaN, which Parquet's statistics leave out.
+pub(crate) const NAN_FIELDS_KEY: &str = "quire.nan_fields";
+
+const BATCH_ROWS: usize = 8192;
+const BATCH_BYTES: usize = 8 << 20;
+
+/// What a segment's footer says.
+pub struct Footer {
+    metadata: ArrowReaderMetadata,
+    pub(crate) ids: Vec<FieldId>,
+    nan_fields: Vec<FieldId>,
+    /// The positions of each row group.
+    pub groups: Vec<Range<u32>>,
+    statistics: Vec<OnceLock<Option<GroupStatistics>>>,
+}
+
+/// For each row group, bounds on one field's stored values, whether or not their versions still hold.
+pub struct GroupStatistics {
+    pub min: ArrayRef,
+    pub max: ArrayRef,
+    pub nulls: UInt64Array,
+}
+
+fn failure(file: &File, cause: &ParquetError) -> Error {
+    Error::cause_of(cause).unwrap_or_else(|| error!(Damaged, "{} is damaged: {cause}", file.path))
+}
+
+impl Footer {
+    pub(crate) async fn of(files: &Files, file: &Arc<File>) -> Result<Arc<Self>> {
+        files.cache.decoded(file.path.clone(), || Self::read(files, file)).await
+    }
+
+    async fn read(files: &Files, file: &Arc<File>) -> Result<(Self, usize)> {
+        let mut source = Source { files: files.clone(), file: file.clone() };
+        let options = ArrowReaderOptions::new();
+        let metadata =
+            ArrowReaderMetadata::load_async(&mut source, options).await.map_err(|cause| failure(file, &cause))?;
+        let parquet = metadata.metadata();
+        let pairs = parquet.file_metadata().key_value_metadata().into_iter().flatten();
+        let noted =
+            |key| pairs.clone().find(|pair| pair.key == key).and_then(|pair| pair.value.as_deref()).unwrap_or("");
+        if noted(FORMAT_KEY) != FORMAT_VERSION {
+            refuse!(
+                NotSupported,
+                "{} has format version {:?}; this build reads {FORMAT_VERSION}",
+                file.path,
+                noted(FORMAT_KEY)
+            );
+        }
+        let groups = parquet.row_groups().iter().scan(0, |end, group| {
+            let start = std::mem::replace(end, *end + group.num_rows() as u32);
+            Some(start..*end)
+        });
+        let ids = rows::field_ids(metadata.schema())?;
+        let footer = Self {
+            nan_fields: noted(NAN_FIELDS_KEY).split(',').filter_map(|id| id.parse().ok().map(FieldId)).collect(),
+            groups: groups.collect(),
+            statistics: ids.iter().map(|_| OnceLock::new()).collect(),
+            metadata: metadata.clone(),
+            ids,
+        };
+        Ok((footer, parquet.memory_size()))
+    }
+
+    /// `None` if the stored bounds say nothing sure about what a scan would show.
+    pub fn statistics(&self, field: FieldId) -> Option<&GroupStatistics> {
+        if self.nan_fields.contains(&field) || SystemField::with_id(field).is_some_and(SystemField::follows_closures) {
+            return None;
+        }
+        let place = self.ids.iter().position(|id| *id == field)?;
+        let compute = || {
+            let (schema, groups) = (self.metadata.schema(), self.metadata.metadata().row_groups());
+            let column =
+                StatisticsConverter::try_new(schema.field(place).name(), schema, self.metadata.parquet_schema())
+                    .ok()?;
+            column.parquet_column_index()?;
+            let column = column.with_missing_null_counts_as_zero(false);
+            let (min, max) = (column.row_group_mins(groups).ok()?, column.row_group_maxes(groups).ok()?);
+            Some(GroupStatistics { min, max, nulls: column.row_group_null_counts(groups).ok()? })
+        };
+        self.statistics[place].get_or_init(compute).as_ref()
+    }
+
+    /// About how many bytes a row's value of the field takes in memory.
+    pub fn width(&self, field: FieldId) -> usize {
+        let Some(place) = self.ids.iter().position(|id| *id == field) else { return 8 };
+        let schema = self.metadata.parquet_schema();
+        let leaves = (0..schema.num_columns()).filter(|leaf| schema.get_column_root_idx(*leaf) == place);
+        let chunks =
+            leaves.flat_map(|leaf| self.metadata.metadata().row_groups().iter().map(move |group| group.column(leaf)));
+        let bytes: i64 =
+            chunks.map(|chunk| chunk.unencoded_byte_array_data_bytes().unwrap_or(0) + 8 * chunk.num_values()).sum();
+        bytes as usize / self.groups.last().map_or(1, |last| last.end as usize)
+    }
+
+    /// The rows at these positions, with the columns that have these ids, in the file's order.
+    pub(crate) fn rows(
+        &self,
+        files: &Files,
+        file: &Arc<File>,
+        ids: &[FieldId],
+        positions: &RoaringBitmap,
+    ) -> Result<Batches> {
+        let places = (0..self.ids.len()).filter(|place| ids.contains(&self.ids[*place]));
+        let (mut groups, mut selected, mut rows_before) = (Vec::new(), Vec::new(), 0);
+        for (number, group) in self.groups.iter().enumerate() {
+            if positions.range(group.clone()).next().is_some() {
+                let shift = |position: u64| position as usize - group.start as usize + rows_before;
+                let inside = positions & bitmaps::positions(group.clone());
+                selected.extend(bitmaps::runs(&inside).map(|run| shift(run.start)..shift(run.end)));
+                groups.push(number);
+                rows_before += group.len();
+            }
+        }
+        let row_bytes: usize = ids.iter().map(|id| self.width(*id)).sum();
+        let source = Source { files: files.clone(), file: file.clone() };
+        let mut reader = ParquetRecordBatchStreamBuilder::new_with_metadata(source, self.metadata.clone())
+            .with_projection(ProjectionMask::roots(self.metadata.parquet_schema(), places))
+            .with_batch_size((BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS))
+            .with_row_groups(groups);
+        if positions.len() as usize != rows_before {
+            reader =
+                reader.with_row_selection(RowSelection::from_consecutive_ranges(selected.into_iter(), rows_before));
+        }
+        let (stream, file) = (reader.build().map_err(|cause| failure(file, &cause))?, file.clone());
+        Ok(stream.map_err(move |cause| failure(&file, &cause)).boxed())
+    }
+}
+
+struct Source {
+    files: Files,
+    file: Arc<File>,
+}
+
+impl AsyncFileReader for Source {
+    fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes, ParquetError>> {
+        async { self.files.read(&self.file, range).await.map_err(|cause| ParquetError::External(cause.into())) }.boxed()
+    }
+
+    fn get_metadata(
+        &mut self,
+        _: Option<&ArrowReaderOptions>,
+    ) -> BoxFuture<'_, Result<Arc<ParquetMetaData>, ParquetError>> {
+        let bytes = self.file.bytes;
+        let reader = ParquetMetaDataReader::new().with_offset_index_policy(PageIndexPolicy::Optional);
+        async move { Ok(Arc::new(reader.load_and_finish(self, bytes).await?)) }.boxed()
+    }
+}

@@ -1,0 +1,232 @@
+//! Writes batches out as segments with their key indexes, on every core and in bounded memory.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{DataType, Float64Type, SchemaRef};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::basic::{Compression, Encoding};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::types::ColumnPath;
+use quire_index::{Keys, key_index};
+use quire_model::{Error, FieldId, Result, SystemField, error, ipc};
+use quire_proto::Segment;
+use tokio::task::{JoinHandle, spawn_blocking};
+
+use crate::Staging;
+use crate::rows::{self, PeriodBounds};
+use crate::segment::{FORMAT_KEY, FORMAT_VERSION, NAN_FIELDS_KEY};
+
+/// How large the pieces of a write may grow. Tests shrink them, to reach the paths of large writes.
+#[derive(Debug, Clone, Copy)]
+pub struct Sizes {
+    /// A write that is larger is staged, and bypasses the WAL.
+    pub wal_write_bytes: usize,
+    pub group_rows: usize,
+    pub group_bytes: usize,
+    pub segment_rows: usize,
+    /// As encoded, with the keys.
+    pub segment_bytes: usize,
+    /// Row groups being encoded at once.
+    pub encoders: usize,
+}
+
+impl Sizes {
+    /// Sizes with which one write holds about a quarter of `memory_bytes` at most.
+    pub fn within(memory_bytes: usize) -> Self {
+        let group_bytes = (memory_bytes / 48).clamp(1 << 20, 32 << 20);
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            wal_write_bytes: 1 << 20,
+            group_rows: 1 << 17,
+            group_bytes,
+            segment_rows: 1 << 20,
+            segment_bytes: (memory_bytes / 20).clamp(4 << 20, 128 << 20),
+            encoders: (memory_bytes / 16 / group_bytes).clamp(1, cores),
+        }
+    }
+
+    /// The most memory that one write holds: groups being filled and encoded, and a segment with room to grow.
+    pub fn working_bytes(&self) -> usize {
+        (self.encoders + 1) * self.group_bytes + 2 * self.segment_bytes
+    }
+}
+
+pub(crate) struct SegmentWriter {
+    sizes: Sizes,
+    key_fields: Vec<FieldId>,
+    open: Option<OpenSegment>,
+    /// Without their versions and stamps, which the caller knows.
+    finished: Vec<Segment>,
+}
+
+struct OpenSegment {
+    schema: SchemaRef,
+    ids: Vec<FieldId>,
+    file: SerializedFileWriter<Vec<u8>>,
+    columns: ArrowRowGroupWriterFactory,
+    group: Vec<RecordBatch>,
+    group_rows: usize,
+    group_bytes: usize,
+    encoding: VecDeque<JoinHandle<Result<Vec<ArrowColumnChunk>, ParquetError>>>,
+    keys: Keys,
+    bounds: PeriodBounds,
+    nan_fields: BTreeSet<FieldId>,
+}
+
+fn failure(cause: impl std::fmt::Display) -> Error {
+    error!(Internal, "cannot encode a segment: {cause}")
+}
+
+impl SegmentWriter {
+    pub fn new(key_fields: Vec<FieldId>, sizes: Sizes) -> Self {
+        Self { sizes, key_fields, open: None, finished: Vec::new() }
+    }
+
+    /// Appends stored rows. Rows of another layout start another segment.
+    pub async fn write(&mut self, batch: RecordBatch, staging: &mut Staging) -> Result<()> {
+        if self.open.as_ref().is_some_and(|open| open.schema != batch.schema()) {
+            self.close(staging).await?;
+        }
+        let open = match &mut self.open {
+            Some(open) => open,
+            none => none.insert(OpenSegment::new(batch.schema(), &self.key_fields)?),
+        };
+        open.push(batch, &self.key_fields)?;
+        if open.group_rows >= self.sizes.group_rows || open.group_bytes >= self.sizes.group_bytes {
+            open.collect_groups(self.sizes.encoders - 1).await?;
+            open.start_group()?;
+            let bytes = open.file.bytes_written() + open.keys.memory_bytes();
+            if open.keys.rows() >= self.sizes.segment_rows || bytes >= self.sizes.segment_bytes {
+                self.close(staging).await?;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn finish(mut self, staging: &mut Staging) -> Result<Vec<Segment>> {
+        self.close(staging).await?;
+        Ok(self.finished)
+    }
+
+    async fn close(&mut self, staging: &mut Staging) -> Result<()> {
+        let Some(mut open) = self.open.take() else { return Ok(()) };
+        open.start_group()?;
+        let keys = std::mem::take(&mut open.keys);
+        let row_count = keys.rows() as u32;
+        let (index, directory) = spawn_blocking(move || key_index::build(&keys)).await.map_err(failure)?;
+        let keys = staging.put("keys", index).await?;
+        open.collect_groups(0).await?;
+        let nan_fields: Vec<_> = open.nan_fields.iter().map(FieldId::to_string).collect();
+        open.file.append_key_value_metadata(KeyValue::new(NAN_FIELDS_KEY.into(), nan_fields.join(",")));
+        let rows = staging.put("parquet", open.file.into_inner().map_err(failure)?.into()).await?;
+        let (min_key, max_key) = directory.key_range();
+        self.finished.push(Segment {
+            rows: Some(rows),
+            keys: Some(keys),
+            row_count,
+            key_fields: FieldId::stored(&self.key_fields),
+            min_key,
+            max_key,
+            latest_start: open.bounds.latest_start,
+            earliest_end: open.bounds.earliest_end,
+            ..Segment::default()
+        });
+        Ok(())
+    }
+}
+
+impl OpenSegment {
+    fn new(schema: SchemaRef, key_fields: &[FieldId]) -> Result<Self> {
+        let ids = rows::field_ids(&schema)?;
+        let mut properties = WriterProperties::builder()
+            .set_compression(Compression::LZ4_RAW)
+            .set_statistics_enabled(EnabledStatistics::Chunk)
+            // Small pages and dictionaries, since a read by key decodes one of each for every column.
+            .set_data_page_row_count_limit(8192)
+            .set_data_page_size_limit(256 << 10)
+            .set_dictionary_page_size_limit(128 << 10)
+            .set_key_value_metadata(Some(vec![KeyValue::new(FORMAT_KEY.into(), FORMAT_VERSION.to_owned())]));
+        let rising = [SystemField::ValidFrom, SystemField::SystemFrom, SystemField::Commit].map(SystemField::id);
+        for (column, id) in schema.fields().iter().zip(&ids) {
+            let is_whole = matches!(column.data_type(), DataType::Int64 | DataType::Timestamp(..));
+            if is_whole && (key_fields.first() == Some(id) || rising.contains(id)) {
+                let path = ColumnPath::new(vec![column.name().clone()]);
+                properties = properties.set_column_dictionary_enabled(path.clone(), false);
+                properties = properties.set_column_encoding(path, Encoding::DELTA_BINARY_PACKED);
+            }
+        }
+        let writer = ArrowWriter::try_new(Vec::new(), schema.clone(), Some(properties.build()));
+        let (file, columns) = writer.and_then(ArrowWriter::into_serialized_writer).map_err(failure)?;
+        Ok(Self {
+            schema,
+            ids,
+            file,
+            columns,
+            group: Vec::new(),
+            group_rows: 0,
+            group_bytes: 0,
+            encoding: VecDeque::new(),
+            keys: Keys::default(),
+            bounds: PeriodBounds::default(),
+            nan_fields: BTreeSet::new(),
+        })
+    }
+
+    fn push(&mut self, batch: RecordBatch, key_fields: &[FieldId]) -> Result<()> {
+        self.keys.append(&rows::columns(&batch, &self.ids, key_fields)?)?;
+        self.bounds.include(&batch, &self.ids);
+        for (column, id) in batch.columns().iter().zip(&self.ids) {
+            if column.as_primitive_opt::<Float64Type>().is_some_and(|floats| floats.values().iter().any(|x| x.is_nan()))
+            {
+                self.nan_fields.insert(*id);
+            }
+        }
+        self.group_rows += batch.num_rows();
+        self.group_bytes += ipc::weight(&batch);
+        self.group.push(batch);
+        Ok(())
+    }
+
+    /// Hands the buffered rows to a thread that encodes them.
+    fn start_group(&mut self) -> Result<()> {
+        if self.group.is_empty() {
+            return Ok(());
+        }
+        let number = self.file.flushed_row_groups().len() + self.encoding.len();
+        let mut writers = self.columns.create_column_writers(number).map_err(failure)?;
+        let (schema, batches) = (Arc::clone(&self.schema), std::mem::take(&mut self.group));
+        (self.group_rows, self.group_bytes) = (0, 0);
+        self.encoding.push_back(spawn_blocking(move || {
+            for batch in batches {
+                let mut writers = writers.iter_mut();
+                for (field, column) in schema.fields().iter().zip(batch.columns()) {
+                    compute_leaves(field, column)?
+                        .iter()
+                        .zip(writers.by_ref())
+                        .try_for_each(|(leaf, writer)| writer.write(leaf))?;
+                }
+            }
+            writers.into_iter().map(|writer| writer.close()).collect()
+        }));
+        Ok(())
+    }
+
+    /// Appends encoded groups to the file, in order, until at most `left` are still being encoded.
+    async fn collect_groups(&mut self, left: usize) -> Result<()> {
+        while self.encoding.len() > left
+            && let Some(encoding) = self.encoding.pop_front()
+        {
+            let chunks = encoding.await.map_err(failure)?.map_err(failure)?;
+            let mut group = self.file.next_row_group().map_err(failure)?;
+            chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group)).map_err(failure)?;
+            group.close().map_err(failure)?;
+        }
+        Ok(())
+    }
+}
