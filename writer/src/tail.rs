@@ -1,0 +1,111 @@
+//! What a branch's log thread, its flusher and its readers share: the manifest, and the commits after it.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use quire_model::{CommitId, Epoch, Error, Result, Timestamp};
+use quire_proto::{HeadReply, HeadRequest, Manifest};
+use tokio::time::Instant;
+
+/// A commit as it lies in the WAL.
+#[derive(Clone)]
+pub struct Logged {
+    pub id: CommitId,
+    pub time: Timestamp,
+    pub encoded: Bytes,
+    pub added: Instant,
+    /// False for a commit that only opens an epoch.
+    pub has_changes: bool,
+}
+
+pub struct Tail {
+    epoch: Epoch,
+    pub manifest: Arc<Manifest>,
+    commits: VecDeque<Logged>,
+    pub bytes: usize,
+    /// Readers see commits up to this one.
+    visible: CommitId,
+    /// The last commit that is synced, and the frame after its own.
+    pub durable: (CommitId, u64),
+    /// No commit is stamped at or before this.
+    promised: Timestamp,
+    /// The time of the earliest commit that is stamped and not yet visible.
+    unseen_from: Option<Timestamp>,
+    /// By table and field, the last value handed out.
+    pub serials: HashMap<u64, BTreeMap<u32, i64>>,
+    pub flush_failure: Option<Error>,
+    pub stopped: Option<Error>,
+}
+
+impl Tail {
+    pub fn new(epoch: Epoch, manifest: Manifest) -> Self {
+        Self {
+            epoch,
+            commits: VecDeque::new(),
+            bytes: 0,
+            visible: CommitId(manifest.commit),
+            durable: (CommitId(manifest.commit), manifest.next_frame),
+            promised: Timestamp(manifest.time),
+            unseen_from: None,
+            serials: manifest.tables.iter().map(|(table, files)| (*table, files.serials.clone())).collect(),
+            flush_failure: None,
+            stopped: None,
+            manifest: Arc::new(manifest),
+        }
+    }
+
+    pub fn head(&mut self, known: &HeadRequest, clock: Timestamp) -> Result<HeadReply> {
+        self.stopped.clone().map_or(Ok(()), Err)?;
+        // "Now" stops short of a commit that is still being synced: an answer about the past never changes.
+        self.promised = self.promised.max(clock);
+        let now = self.unseen_from.map_or(self.promised, Timestamp::previous);
+        let starts_again = known.epoch != self.epoch.0 || known.flushed != self.manifest.commit;
+        let commits = self.between(CommitId(if starts_again { 0 } else { known.head }), self.visible);
+        let commits = commits.map(|commit| commit.encoded.clone()).collect();
+        Ok(HeadReply {
+            epoch: self.epoch.0,
+            now: now.0,
+            manifest: starts_again.then(|| self.manifest.as_ref().clone()),
+            commits,
+        })
+    }
+
+    pub fn between(&self, after: CommitId, through: CommitId) -> impl Iterator<Item = &Logged> {
+        let first = self.commits.partition_point(|commit| commit.id <= after);
+        self.commits.range(first..).take_while(move |commit| commit.id <= through)
+    }
+
+    /// The time for the next commit, if it can be before `limit`. Times rise strictly, whatever the clock does.
+    pub fn stamp(&mut self, clock: Timestamp, limit: Timestamp) -> Option<Timestamp> {
+        self.promised = Some(clock.max(self.promised.next())).filter(|time| *time < limit)?;
+        self.unseen_from.get_or_insert(self.promised);
+        Some(self.promised)
+    }
+
+    pub fn push(&mut self, commit: Logged) {
+        self.bytes += commit.encoded.len();
+        self.promised = self.promised.max(commit.time);
+        self.commits.push_back(commit);
+    }
+
+    pub fn last(&self) -> CommitId {
+        self.commits.back().map_or(CommitId(self.manifest.commit), |commit| commit.id)
+    }
+
+    /// Lets readers see every commit so far.
+    pub fn show_all(&mut self) {
+        (self.visible, self.unseen_from) = (self.last(), None);
+    }
+
+    pub fn oldest_change(&self) -> Option<Instant> {
+        self.commits.iter().find(|commit| commit.has_changes).map(|commit| commit.added)
+    }
+
+    /// Swaps in a manifest, and lets go of the commits that it covers.
+    pub fn flushed(&mut self, manifest: Manifest) {
+        let covered = self.commits.partition_point(|commit| commit.id.0 <= manifest.commit);
+        self.bytes -= self.commits.drain(..covered).map(|commit| commit.encoded.len()).sum::<usize>();
+        self.manifest = Arc::new(manifest);
+    }
+}
