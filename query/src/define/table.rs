@@ -1,0 +1,285 @@
+//! Builds and alters a table's definition. A new constraint is first checked against the rows that hold from now on.
+
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Schema;
+use datafusion::sql::sqlparser::ast::{Expr, visit_expressions_mut};
+use futures::TryStreamExt;
+use quire_model::convert::{Written, convert, json};
+use quire_model::names::{self, shown, suggestion};
+use quire_model::{Field, FieldId, Period, Result, Table, TableId, Type, ipc, refuse};
+use quire_proto::{Check, Index};
+use quire_store::{TableReader, check_unique, key_text};
+
+use crate::Scope;
+use crate::syntax::{Alteration, IndexKind, identifier, name_of, stored_expression, text_to_store};
+use crate::write::{check_formula, default_formula};
+
+const DOC: &str = "doc";
+const MAX_CONSTRAINTS: usize = 2_000;
+
+pub(super) async fn create(scope: &Scope, name: &str, is_collection: bool, parts: &[Alteration]) -> Result<Table> {
+    let table = Table::new(TableId(0), name);
+    let mut editor = Editor { scope, rows: scope.open(&table).await?, table };
+    let mut constraints = Vec::new();
+    for part in parts {
+        match part {
+            Alteration::AddField { field, constraints: own, .. } => {
+                editor.add_field(field).await?;
+                constraints.extend(own);
+            }
+            constraint => constraints.push(constraint),
+        }
+    }
+    if is_collection {
+        editor.table.doc = Some(editor.table.add_field(Field::new(FieldId(0), DOC, Type::Json))?);
+    } else if editor.table.fields.is_empty() {
+        refuse!(BadDefinition, "table {} needs at least one field; a collection takes any", shown(name));
+    }
+    let keys = constraints
+        .extract_if(.., |constraint| matches!(constraint, Alteration::AddIndex { kind: IndexKind::Primary, .. }));
+    match keys.collect::<Vec<_>>()[..] {
+        [] => editor.table.set_key(&[])?,
+        [Alteration::AddIndex { fields, .. }] => editor.table.set_key(fields)?,
+        _ => refuse!(BadDefinition, "table {} has more than one primary key", shown(name)),
+    }
+    for constraint in constraints {
+        editor.apply(constraint).await?;
+    }
+    Ok(editor.table)
+}
+
+pub(super) async fn alter(scope: &Scope, table: &Table, alterations: &[Alteration]) -> Result<Table> {
+    let mut editor = Editor { scope, rows: scope.open(table).await?, table: table.clone() };
+    for alteration in alterations {
+        let fields_before = editor.table.fields.len();
+        editor.apply(alteration).await?;
+        if let Alteration::AddField { constraints, .. } = alteration
+            && editor.table.fields.len() > fields_before
+        {
+            for constraint in constraints {
+                editor.apply(constraint).await?;
+            }
+        }
+    }
+    Ok(editor.table)
+}
+
+struct Editor<'a> {
+    scope: &'a Scope,
+    rows: TableReader,
+    table: Table,
+}
+
+impl Editor<'_> {
+    async fn apply(&mut self, alteration: &Alteration) -> Result<()> {
+        match alteration {
+            Alteration::AddField { field, if_not_exists: true, .. } if self.table.find(&field.name).is_some() => {}
+            Alteration::AddField { field, .. } => self.add_field(field).await?,
+            Alteration::DropField { name, if_exists: true } if self.table.find(name).is_none() => {}
+            Alteration::DropField { name, .. } => self.drop_field(name)?,
+            Alteration::RenameField { from, to } => self.rename_field(from, to)?,
+            Alteration::Rename(name) => self.table.name.clone_from(name),
+            Alteration::SetNotNull { field, not_null } => self.set_not_null(field, *not_null).await?,
+            Alteration::SetDefault { field, default } => {
+                let (scope, field) = (self.scope, self.field(field)?);
+                (field.default, field.serial) = (default.clone(), false);
+                default_text(scope, field)?;
+            }
+            Alteration::AddCheck { name, condition } => self.add_check(name.as_deref(), condition).await?,
+            Alteration::AddIndex { name: Some(name), if_not_exists: true, .. }
+                if self.constraint_names().any(|taken| taken == name) => {}
+            Alteration::AddIndex { name, fields, kind, .. } => self.add_index(name.as_deref(), fields, *kind).await?,
+            Alteration::DropConstraint { name, if_exists } => {
+                if !if_exists && !self.constraint_names().any(|known| known == name) {
+                    let hint = suggestion(name, self.constraint_names());
+                    refuse!(
+                        UnknownObject,
+                        "table {} has no check or index {}{hint}",
+                        shown(&self.table.name),
+                        shown(name)
+                    );
+                }
+                self.table.checks.retain(|check| check.name != *name);
+                self.table.indexes.retain(|index| index.name != *name);
+            }
+        }
+        Ok(())
+    }
+
+    /// A field that a user may change.
+    fn field(&mut self, name: &str) -> Result<&mut Field> {
+        if Field::is_hidden(name) {
+            refuse!(NotSupported, "{} is a system field, and cannot be altered", shown(name));
+        }
+        let id = self.table.field(name)?.id;
+        Ok(self.table.fields.iter_mut().find(|field| field.id == id).expect("the field was just found"))
+    }
+
+    fn window(&self) -> Period {
+        Period::since(self.scope.now)
+    }
+
+    /// The first row, with these fields, at which `find` points.
+    async fn first_row(
+        &self,
+        fields: &[Field],
+        find: impl Fn(&RecordBatch) -> Result<Option<usize>>,
+    ) -> Result<Option<RecordBatch>> {
+        let mut rows = self.rows.scan(fields.into(), self.window());
+        while let Some(batch) = rows.try_next().await? {
+            if let Some(row) = find(&batch)? {
+                return Ok(Some(batch.slice(row, 1)));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn add_field(&mut self, field: &Field) -> Result<()> {
+        let (backfill, differs_by_row) = default_text(self.scope, field)?;
+        let has_rows = async || {
+            self.first_row(&[], |batch| Ok((batch.num_rows() > 0).then_some(0))).await.map(|row| row.is_some())
+        };
+        if differs_by_row && has_rows().await? {
+            refuse!(
+                NotSupported,
+                "each existing row would need its own value of {}; add it with no default, and UPDATE",
+                shown(&field.name)
+            );
+        }
+        let backfill = backfill.filter(|_| !differs_by_row && !self.rows.parts.is_empty());
+        self.table.add_field(Field { backfill, not_null: false, ..field.clone() })?;
+        if field.not_null { self.set_not_null(&field.name, true).await } else { Ok(()) }
+    }
+
+    fn drop_field(&mut self, name: &str) -> Result<()> {
+        let id = self.field(name)?.id;
+        if self.table.key.contains(&id) || self.table.doc == Some(id) {
+            refuse!(
+                DependedOn,
+                "field {} is part of the key, or is a collection's document, and cannot be dropped",
+                shown(name)
+            );
+        }
+        if self.table.visible_fields().count() == 1 {
+            refuse!(BadDefinition, "table {} needs at least one field", shown(&self.table.name));
+        }
+        self.table.fields.retain(|field| field.id != id);
+        self.table.checks.retain(|check| !check.fields.contains(&id.0));
+        self.table.indexes.retain(|index| !index.fields.contains(&id.0));
+        Ok(())
+    }
+
+    fn rename_field(&mut self, from: &str, to: &str) -> Result<()> {
+        self.table.check_new_name(to)?;
+        self.field(from)?.name = to.into();
+        for check in &mut self.table.checks {
+            let mut condition = stored_expression(&check.condition)?;
+            let _ = visit_expressions_mut(&mut condition, |expr| {
+                if let Expr::Identifier(name) = expr
+                    && name_of(name) == from
+                {
+                    *name = identifier(to);
+                }
+                ControlFlow::<()>::Continue(())
+            });
+            check.condition = text_to_store(condition, stored_expression)?;
+        }
+        Ok(())
+    }
+
+    async fn set_not_null(&mut self, name: &str, not_null: bool) -> Result<()> {
+        let field = self.field(name)?.clone();
+        let is_primary = self.table.indexes.iter().any(|index| index.primary && index.fields.contains(&field.id.0));
+        if !not_null && (is_primary || self.table.key.contains(&field.id)) {
+            refuse!(BadDefinition, "field {} is part of the primary key, and cannot take NULL", shown(name));
+        }
+        let has_null = |batch: &RecordBatch| Ok((batch.column(0).null_count() > 0).then_some(0));
+        if not_null && !field.not_null && self.first_row(&[field], has_null).await?.is_some() {
+            refuse!(Null, "field {} of table {} is NULL in some rows", shown(name), shown(&self.table.name));
+        }
+        self.field(name)?.not_null = not_null;
+        Ok(())
+    }
+
+    fn constraint_names(&self) -> impl Iterator<Item = &String> {
+        self.table.checks.iter().map(|check| &check.name).chain(self.table.indexes.iter().map(|index| &index.name))
+    }
+
+    /// The given name if it is free, or else one made as PostgreSQL would.
+    fn constraint_name(&self, given: Option<&str>, fields: &[Field], ending: &str) -> Result<String> {
+        let is_taken = |name: &str| self.constraint_names().any(|taken| taken == name);
+        if self.constraint_names().count() >= MAX_CONSTRAINTS {
+            refuse!(Limit, "a table has at most {MAX_CONSTRAINTS} checks and indexes");
+        }
+        match given {
+            Some(name) if is_taken(name) => {
+                refuse!(Exists, "table {} has a check or index {} already", shown(&self.table.name), shown(name))
+            }
+            Some(name) => names::check(name).map(|()| name.into()),
+            None => {
+                let words: Vec<_> = [self.table.name.as_str()]
+                    .into_iter()
+                    .chain(fields.iter().map(|field| field.name.as_str()))
+                    .chain([ending])
+                    .collect();
+                let numbered = (0..)
+                    .map(|number| if number == 0 { words.join("_") } else { format!("{}{number}", words.join("_")) });
+                Ok(numbered.into_iter().find(|name| !is_taken(name)).unwrap_or_default())
+            }
+        }
+    }
+
+    async fn add_check(&mut self, name: Option<&str>, condition: &str) -> Result<()> {
+        let ids = check_formula(self.scope, &self.table.fields, condition)?.1;
+        let fields: Vec<_> = self.table.fields_with(&ids).cloned().collect();
+        let (name, formula) =
+            (self.constraint_name(name, &fields, "check")?, check_formula(self.scope, &fields, condition)?.0);
+        let fails = |batch: &RecordBatch| {
+            Ok(formula.evaluate(batch)?.as_boolean().iter().position(|passes| passes == Some(false)))
+        };
+        if let Some(row) = self.first_row(&fields, fails).await? {
+            refuse!(CheckFailed, "the row with {} fails check {}", key_text(&fields, row.columns(), 0), shown(&name));
+        }
+        self.table.checks.push(Check { name, condition: condition.into(), fields: FieldId::stored(&ids) });
+        Ok(())
+    }
+
+    async fn add_index(&mut self, name: Option<&str>, names: &[String], kind: IndexKind) -> Result<()> {
+        let ids = self.table.ordered_fields(names)?;
+        let (primary, unique) = (kind == IndexKind::Primary, kind != IndexKind::Plain);
+        if primary {
+            let has_declared_key = !self.table.fields_with(&self.table.key).any(Field::is_generated_key);
+            if has_declared_key || self.table.indexes.iter().any(|index| index.primary) {
+                refuse!(BadDefinition, "table {} has a primary key already", shown(&self.table.name));
+            }
+            for name in names {
+                self.set_not_null(name, true).await?;
+            }
+        }
+        let fields: Vec<_> = self.table.fields_with(&ids).cloned().collect();
+        let name = if primary {
+            self.constraint_name(name, &[], "pkey")
+        } else {
+            self.constraint_name(name, &fields, if unique { "key" } else { "idx" })
+        }?;
+        if unique {
+            check_unique(&self.rows, &fields, self.window()).await?;
+        }
+        self.table.indexes.push(Index { name, fields: FieldId::stored(&ids), unique, primary });
+        Ok(())
+    }
+}
+
+/// Checks the field's default. Returns its value as text, and whether each row would get another.
+fn default_text(scope: &Scope, field: &Field) -> Result<(Option<String>, bool)> {
+    let Some(default) = &field.default else { return Ok((None, field.serial)) };
+    let (formula, is_volatile) = default_formula(scope, default)?;
+    let value = convert(&formula.evaluate(&ipc::batch(Arc::new(Schema::empty()), Vec::new(), 1)?)?, &field.ty);
+    let value = value.map_err(|refusal| refusal.within(format_args!("the default of field {}", shown(&field.name))))?;
+    let text =
+        if json::holds_json(&field.arrow()) { json::column(&value, true)? } else { Written::new(&value)?.column()? };
+    Ok((text.iter().next().flatten().map(str::to_owned), is_volatile))
+}

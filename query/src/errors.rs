@@ -1,0 +1,104 @@
+//! Gives each of DataFusion's errors its SQLSTATE, and carries ours through DataFusion unchanged.
+
+use datafusion::common::{DataFusionError, SchemaError};
+use datafusion::sql::sqlparser::parser::ParserError;
+use quire_model::names::{shown, suggestion};
+use quire_model::{Code, Error, Result, error};
+
+use crate::output::shown_name;
+
+/// DataFusion's errors are mostly sentences. The first of these words that one holds decides its code.
+const WORDS: &[(&str, Code)] = &[
+    ("Invalid function", Code::UnknownFunction),
+    ("No function matches", Code::UnknownFunction),
+    ("Failed to coerce arguments", Code::UnknownFunction),
+    ("Cannot coerce", Code::UnknownFunction),
+    ("Cannot infer common", Code::UnknownFunction),
+    ("Cannot get result type", Code::UnknownFunction),
+    ("must appear in the GROUP BY", Code::Grouping),
+    ("Aggregate functions are not allowed", Code::Grouping),
+    ("non-boolean", Code::TypeMismatch),
+    ("Incompatible inputs for Union", Code::TypeMismatch),
+    ("more than one row", Code::Cardinality),
+    ("ivide by zero", Code::DivisionByZero),
+    ("verflow", Code::OutOfRange),
+    ("placeholder", Code::UnknownParameter),
+    ("not supported", Code::NotSupported),
+];
+
+pub(crate) trait Refused<T> {
+    fn refused(self) -> Result<T>;
+}
+
+impl<T> Refused<T> for Result<T, DataFusionError> {
+    fn refused(self) -> Result<T> {
+        self.map_err(|cause| refusal(&cause))
+    }
+}
+
+impl<T> Refused<T> for Result<T, ParserError> {
+    fn refused(self) -> Result<T> {
+        self.map_err(|cause| syntax(&cause))
+    }
+}
+
+pub(crate) fn carried(error: Error) -> DataFusionError {
+    DataFusionError::External(Box::new(error))
+}
+
+fn syntax(cause: &ParserError) -> Error {
+    match cause {
+        ParserError::RecursionLimitExceeded => error!(TooComplex, "the statement is nested too deeply"),
+        ParserError::TokenizerError(cause) | ParserError::ParserError(cause) => {
+            error!(
+                Syntax,
+                "syntax error: {}",
+                cause.replacen("Expected:", "expected", 1).replacen("found:", "found", 1)
+            )
+        }
+    }
+}
+
+pub(crate) fn refusal(cause: &DataFusionError) -> Error {
+    if let Some(known) = Error::cause_of(cause) {
+        return Error { row: None, ..known };
+    }
+    let by_words = |text: &str, otherwise| {
+        let code = WORDS.iter().find(|(words, _)| text.contains(words)).map_or(otherwise, |(_, code)| *code);
+        Error::new(code, tidied(text))
+    };
+    match cause.find_root() {
+        DataFusionError::ArrowError(cause, _) => cause.as_ref().into(),
+        DataFusionError::SQL(cause, _) => syntax(cause),
+        DataFusionError::SchemaError(cause, _) => match cause.as_ref() {
+            SchemaError::FieldNotFound { field, valid_fields } => {
+                let hint = suggestion(
+                    &field.name,
+                    valid_fields.iter().map(|known| shown_name(&known.name)).filter(|name| *name != field.name),
+                );
+                error!(UnknownField, "field {} does not exist{hint}", shown(&field.flat_name()))
+            }
+            SchemaError::AmbiguousReference { field } => {
+                error!(AmbiguousField, "field {} is ambiguous", shown(&field.name))
+            }
+            SchemaError::DuplicateQualifiedField { name, .. } | SchemaError::DuplicateUnqualifiedField { name } => {
+                error!(
+                    AmbiguousField,
+                    "field {} appears twice; give the tables or fields different aliases",
+                    shown(name)
+                )
+            }
+        },
+        DataFusionError::Collection(causes) if !causes.is_empty() => refusal(&causes[0]),
+        DataFusionError::NotImplemented(cause) => error!(NotSupported, "{}", tidied(cause)),
+        DataFusionError::ResourcesExhausted(cause) => error!(OutOfMemory, "out of memory: {cause}"),
+        DataFusionError::Plan(cause) => by_words(cause, Code::BadStatement),
+        DataFusionError::Execution(cause) => by_words(cause, Code::BadValue),
+        other => by_words(&other.message(), Code::Internal),
+    }
+}
+
+/// The first line, without the marks that keep output names distinct.
+fn tidied(text: &str) -> String {
+    text.lines().next().unwrap_or_default().replace(crate::output::DISTINCT_MARK, "#")
+}

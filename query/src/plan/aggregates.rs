@@ -1,0 +1,92 @@
+//! Makes `sum` of ints fail rather than wrap, and gives `avg` of decimals enough digits.
+//!
+//! Each is computed from sums of decimals, by a projection above the aggregate or window.
+
+use std::sync::Arc;
+
+use arrow::datatypes::DataType;
+use datafusion::common::{Column, DFSchema, Result as Planned};
+use datafusion::functions_aggregate::count::count_udaf;
+use datafusion::functions_aggregate::sum::sum_udaf;
+use datafusion::logical_expr::{
+    Aggregate, AggregateUDF, Expr, LogicalPlan, Operator, Projection, Window, WindowFunctionDefinition, cast, lit, when,
+};
+use quire_model::Type;
+
+use super::expressions::{binary, type_of};
+use super::functions::Cast;
+
+/// `input` is the schema that the plan's expressions read.
+pub(super) fn conform(plan: LogicalPlan, input: &DFSchema) -> Planned<LogicalPlan> {
+    let calls = match &plan {
+        LogicalPlan::Aggregate(aggregate) => &aggregate.aggr_expr,
+        LogicalPlan::Window(window) => &window.window_expr,
+        _ => return Ok(plan),
+    };
+    let replacements: Vec<_> = calls.iter().map(|call| ingredients(call.clone().unalias(), input)).collect();
+    if replacements.iter().all(Option::is_none) {
+        return Ok(plan);
+    }
+    let (shown, first_call) = (plan.schema(), plan.schema().fields().len() - calls.len());
+    let name = |place: usize, part: usize| format!("{} part {part}", shown.field(first_call + place).name());
+    let mut new_calls = Vec::new();
+    for (place, (call, replacement)) in calls.iter().zip(&replacements).enumerate() {
+        match replacement {
+            Some(parts) => {
+                new_calls.extend(parts.iter().enumerate().map(|(part, call)| call.clone().alias(name(place, part))))
+            }
+            None => new_calls.push(call.clone()),
+        }
+    }
+    let below = Arc::new(plan.inputs()[0].clone());
+    let inner = match &plan {
+        LogicalPlan::Aggregate(aggregate) => {
+            LogicalPlan::Aggregate(Aggregate::try_new(below, aggregate.group_expr.clone(), new_calls)?)
+        }
+        _ => LogicalPlan::Window(Window::try_new(new_calls, below)?),
+    };
+    let mut outputs: Vec<_> = shown.columns().into_iter().map(Expr::Column).collect();
+    for (place, parts) in replacements.iter().enumerate() {
+        let part = |part| Expr::Column(Column::from_name(name(place, part)));
+        let value = match parts.as_deref() {
+            None => continue,
+            Some([_sum]) => Cast::of(part(0), Type::Int),
+            Some(_) => {
+                when(part(1).gt(lit(0i64)), binary(part(0), Operator::Divide, part(1), inner.schema())?).end()?
+            }
+        };
+        let (qualifier, field) = shown.qualified_field(first_call + place);
+        outputs[first_call + place] = value.alias_qualified(qualifier.cloned(), field.name());
+    }
+    Projection::try_new(outputs, Arc::new(inner)).map(LogicalPlan::Projection)
+}
+
+/// The calls to make in this one's place: a sum, or a sum and a count.
+fn ingredients(call: Expr, input: &DFSchema) -> Option<Vec<Expr>> {
+    let (name, arguments) = match &call {
+        Expr::AggregateFunction(call) => (call.func.name(), &call.params.args),
+        Expr::WindowFunction(call) => (call.fun.name(), &call.params.args),
+        _ => return None,
+    };
+    let with = |function: Arc<AggregateUDF>, argument: Expr| {
+        let mut changed = call.clone();
+        match &mut changed {
+            Expr::AggregateFunction(call) => (call.func, call.params.args) = (function, vec![argument]),
+            Expr::WindowFunction(call) => {
+                (call.fun, call.params.args) = (WindowFunctionDefinition::AggregateUDF(function), vec![argument])
+            }
+            _ => {}
+        }
+        changed
+    };
+    let [argument] = arguments.as_slice() else { return None };
+    match (name, type_of(argument, input)) {
+        ("sum", int) if int.is_integer() => {
+            Some(vec![with(sum_udaf(), cast(argument.clone(), DataType::Decimal128(20, 0)))])
+        }
+        ("avg", DataType::Decimal128(..)) => {
+            Some(vec![with(sum_udaf(), argument.clone()), with(count_udaf(), argument.clone())])
+        }
+        _ => None,
+    }
+}

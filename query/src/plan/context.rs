@@ -1,0 +1,149 @@
+//! Answers DataFusion's planner when it asks for a table, a function or a type.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use datafusion::catalog::TableFunctionArgs;
+use datafusion::common::{DFSchema, Result as Planned, TableReference};
+use datafusion::config::ConfigOptions;
+use datafusion::datasource::cte_worktable::CteWorkTable;
+use datafusion::datasource::{MemTable, TableProvider, ViewTable, provider_as_source};
+use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
+use datafusion::logical_expr::simplify::SimplifyContext;
+use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, ScalarUDF, TableSource, WindowUDF};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion::sql::sqlparser::ast;
+use quire_model::catalog::Relation;
+use quire_model::names::{shown, suggestion};
+use quire_model::{Period, Result, Type, error, refuse};
+
+use super::{Planner, TARGET_SCHEMA, expressions, functions};
+use crate::errors::{Refused, carried};
+use crate::info::system_table;
+use crate::scan::TableScan;
+
+pub(super) struct Context<'a> {
+    planner: &'a Planner<'a>,
+    /// The hidden fields that the text mentions. Tables show no others.
+    hidden: BTreeSet<String>,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(planner: &'a Planner<'a>, hidden: BTreeSet<String>) -> Self {
+        Self { planner, hidden }
+    }
+
+    fn table(&self, name: &TableReference) -> Result<Arc<dyn TableProvider>> {
+        let scope = self.planner.scope;
+        let is_here = name.catalog().is_none_or(|database| database == scope.settings.location.database);
+        let window = match name.schema() {
+            None | Some("public") if is_here => Period::at(scope.now),
+            Some(TARGET_SCHEMA) => Period::since(scope.now.next()),
+            Some("system") if is_here => {
+                let rows = system_table(scope, name.table())?;
+                return Ok(Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]]).refused()?));
+            }
+            _ => refuse!(UnknownTable, "table {} does not exist", shown(&name.to_string())),
+        };
+        let relation = scope.catalog.relation(scope.branch()?.id, name.table())?;
+        if self.planner.view_depth.get() == 0 {
+            self.planner.named.borrow_mut().insert(relation.id());
+        }
+        Ok(match relation {
+            Relation::Table(table) => Arc::new(TableScan::new(scope, table, &self.hidden, window)),
+            Relation::View(view) => Arc::new(ViewTable::new(self.planner.unfinished_view(view)?, None)),
+        })
+    }
+}
+
+impl ContextProvider for Context<'_> {
+    fn get_table_source(&self, name: TableReference) -> Planned<Arc<dyn TableSource>> {
+        self.table(&name).map(provider_as_source).map_err(carried)
+    }
+
+    fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> Planned<Arc<dyn TableSource>> {
+        let (scope, nothing) = (self.planner.scope, DFSchema::empty());
+        let functions = scope.engine.state.table_functions();
+        let function = functions.get(name).ok_or_else(|| {
+            carried(error!(
+                UnknownFunction,
+                "function {} does not exist{}",
+                shown(name),
+                suggestion(name, functions.keys())
+            ))
+        })?;
+        let simplifier = ExprSimplifier::new(SimplifyContext::builder().build());
+        let value = |argument| {
+            simplifier.simplify(simplifier.coerce(expressions::conform(scope, argument, &nothing)?.data, &nothing)?)
+        };
+        let arguments = arguments.into_iter().map(value).collect::<Planned<Vec<_>>>()?;
+        function
+            .create_table_provider_with_args(TableFunctionArgs::new(&arguments, &scope.engine.state))
+            .map(provider_as_source)
+    }
+
+    fn create_cte_work_table(&self, name: &str, schema: SchemaRef) -> Planned<Arc<dyn TableSource>> {
+        Ok(provider_as_source(Arc::new(CteWorkTable::new(name, schema))))
+    }
+
+    fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
+        self.planner.scope.engine.state.expr_planners()
+    }
+
+    fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {
+        Some(Arc::new(OwnTypes))
+    }
+
+    fn get_function_meta(&self, name: &str) -> Option<Arc<ScalarUDF>> {
+        functions::named(self.planner.scope, name)
+    }
+
+    fn get_higher_order_meta(&self, name: &str) -> Option<Arc<HigherOrderUDF>> {
+        self.planner.scope.engine.state.higher_order_functions().get(name).cloned()
+    }
+
+    fn get_aggregate_meta(&self, name: &str) -> Option<Arc<AggregateUDF>> {
+        self.planner.scope.engine.state.aggregate_functions().get(name).cloned()
+    }
+
+    fn get_window_meta(&self, name: &str) -> Option<Arc<WindowUDF>> {
+        self.planner.scope.engine.state.window_functions().get(name).cloned()
+    }
+
+    fn get_variable_type(&self, _: &[String]) -> Option<DataType> {
+        None
+    }
+
+    fn options(&self) -> &ConfigOptions {
+        self.planner.scope.engine.state.config_options()
+    }
+
+    fn udf_names(&self) -> Vec<String> {
+        self.planner.scope.engine.state.scalar_functions().keys().cloned().collect()
+    }
+
+    fn higher_order_function_names(&self) -> Vec<String> {
+        self.planner.scope.engine.state.higher_order_functions().keys().cloned().collect()
+    }
+
+    fn udaf_names(&self) -> Vec<String> {
+        self.planner.scope.engine.state.aggregate_functions().keys().cloned().collect()
+    }
+
+    fn udwf_names(&self) -> Vec<String> {
+        self.planner.scope.engine.state.window_functions().keys().cloned().collect()
+    }
+}
+
+/// For `TRY_CAST`, which stays DataFusion's.
+#[derive(Debug)]
+struct OwnTypes;
+
+impl TypePlanner for OwnTypes {
+    fn plan_type_field(&self, written: &ast::DataType) -> Planned<Option<FieldRef>> {
+        Ok(Type::parse(&written.to_string())
+            .ok()
+            .map(|ty| Arc::new(arrow::datatypes::Field::new("", ty.arrow(), true))))
+    }
+}

@@ -1,0 +1,206 @@
+//! Makes expressions behave as PostgreSQL's, before DataFusion settles their types.
+//!
+//! - A literal takes the type of what it meets: text becomes a date or a uuid, and 0.06 beside a decimal is exact.
+//! - A float and a decimal meet as floats, and times meet in microseconds.
+//! - Integer arithmetic fails on overflow, and division on zero.
+
+use arrow::datatypes::{DataType, TimeUnit};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{DFSchema, Result as Planned, ScalarValue};
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::merge_schema;
+use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, binary_expr, lit};
+use quire_model::convert::{convert, is_text, text};
+use quire_model::{Type, error};
+
+use super::aggregates;
+use super::functions::{Cast, Checked, Constant, exact_decimal};
+use crate::Scope;
+use crate::errors::carried;
+
+/// A quotient of decimals gets four more digits than its dividend has after the point; that is first given this many.
+const DIVIDEND_SCALE: i8 = 12;
+
+pub(super) fn conform_plan(scope: &Scope, plan: LogicalPlan) -> Planned<LogicalPlan> {
+    let conformed = plan.transform_up_with_subqueries(|plan| {
+        let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
+        let plan = plan.map_expressions(|expr| {
+            let name = names.save(&expr);
+            Ok(conform(scope, expr, &schema)?.update_data(|expr| name.restore(expr)))
+        })?;
+        aggregates::conform(plan.data.recompute_schema()?, &schema).map(Transformed::yes)
+    });
+    Ok(conformed?.data)
+}
+
+pub(super) fn conform(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<Transformed<Expr>> {
+    expr.transform_up(|expr| {
+        Ok(Transformed::yes(match expr {
+            Expr::Placeholder(ref parameter) => match &scope.parameters {
+                Some(row) => {
+                    let values = parameter.id[1..].parse().ok().and_then(|number: usize| row.columns().get(number - 1));
+                    let values = values
+                        .ok_or_else(|| carried(error!(UnknownParameter, "there is no parameter {}", parameter.id)))?;
+                    lit(ScalarValue::try_from_array(values, 0)?)
+                }
+                None => expr,
+            },
+            Expr::ScalarFunction(call) => function(Expr::ScalarFunction(call), schema)?,
+            Expr::BinaryExpr(BinaryExpr { left, op, right }) => binary(*left, op, *right, schema)?,
+            Expr::Negative(value) if type_of(&value, schema).is_integer() => {
+                Checked::of(lit(0i64), Operator::Minus, as_int(*value, schema), DataType::Int64)
+            }
+            Expr::Between(mut between) => {
+                meet(vec![&mut between.expr, &mut between.low, &mut between.high], schema)?;
+                Expr::Between(between)
+            }
+            Expr::InList(mut within) => {
+                meet(std::iter::once(within.expr.as_mut()).chain(&mut within.list).collect(), schema)?;
+                Expr::InList(within)
+            }
+            Expr::Case(mut case) => {
+                let outcomes = case.when_then_expr.iter_mut().map(|(_, then)| then).chain(&mut case.else_expr);
+                meet(outcomes.map(AsMut::as_mut).collect(), schema)?;
+                Expr::Case(case)
+            }
+            other => return Ok(Transformed::no(other)),
+        }))
+    })
+}
+
+/// `Null` where DataFusion cannot tell; it then reports the cause itself.
+pub(super) fn type_of(expr: &Expr, schema: &DFSchema) -> DataType {
+    expr.get_type(schema).unwrap_or(DataType::Null)
+}
+
+fn function(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
+    let Expr::ScalarFunction(mut call) = expr else { return Ok(expr) };
+    if let Some(constant) = call.func.inner().downcast_ref::<Constant>() {
+        return constant.value().map(lit);
+    }
+    if let (Some(cast), [value]) = (call.func.inner().downcast_ref::<Cast>(), call.args.as_slice()) {
+        let is_plain = !matches!(cast.to, Type::String | Type::Json | Type::Uuid | Type::List(_) | Type::Vector(_));
+        if is_plain && type_of(value, schema) == cast.to.arrow() {
+            return Ok(call.args.remove(0));
+        }
+    }
+    if ["coalesce", "nullif", "greatest", "least", "nvl"].contains(&call.name()) {
+        meet(call.args.iter_mut().collect(), schema)?;
+    }
+    // DataFusion would take a date to nanoseconds, which end in 2262.
+    if call.name() == "date_trunc"
+        && let Some(time) = call.args.get_mut(1).filter(|time| type_of(time, schema) == DataType::Date32)
+    {
+        *time = Cast::of(std::mem::take(time), Type::Timestamp);
+    }
+    Ok(Expr::ScalarFunction(call))
+}
+
+fn as_int(value: Expr, schema: &DFSchema) -> Expr {
+    if type_of(&value, schema) == DataType::Int64 { value } else { Cast::of(value, Type::Int) }
+}
+
+pub(super) fn binary(mut left: Expr, operator: Operator, mut right: Expr, schema: &DFSchema) -> Planned<Expr> {
+    use Operator::{
+        Divide, Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, Minus, Modulo, Multiply, NotEq, Plus,
+    };
+    if matches!(operator, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom) {
+        meet(vec![&mut left, &mut right], schema)?;
+    }
+    if !matches!(operator, Plus | Minus | Multiply | Divide | Modulo) {
+        return Ok(binary_expr(left, operator, right));
+    }
+    if let Some(exact) = fold_exactly(&left, operator, &right) {
+        return Ok(lit(exact));
+    }
+    let is_timed = |value: &Expr| type_of(value, schema).is_temporal();
+    if is_timed(&left) == is_timed(&right) {
+        meet(vec![&mut left, &mut right], schema)?;
+    }
+    Ok(match (type_of(&left, schema), operator, type_of(&right, schema)) {
+        (a, Plus | Minus | Multiply, b) if a.is_integer() && b.is_integer() => {
+            Checked::of(as_int(left, schema), operator, as_int(right, schema), DataType::Int64)
+        }
+        (a, _, b) if a.is_integer() && b.is_integer() => {
+            binary_expr(as_int(left, schema), operator, as_int(right, schema))
+        }
+        (a, Divide, b) if a.is_numeric() && b.is_numeric() && (a.is_floating() || b.is_floating()) => {
+            Checked::of(left, Divide, right, DataType::Float64)
+        }
+        (a, Divide, b)
+            if a.is_numeric() && b.is_numeric() && scale(&a) < DIVIDEND_SCALE && scale(&b) < DIVIDEND_SCALE =>
+        {
+            binary_expr(Cast::of(left, Type::Decimal { precision: 38, scale: DIVIDEND_SCALE }), Divide, right)
+        }
+        _ => binary_expr(left, operator, right),
+    })
+}
+
+fn scale(number: &DataType) -> i8 {
+    if let DataType::Decimal128(_, scale) = number { *scale } else { 0 }
+}
+
+/// A literal number's shortest text, and the decimal type that holds it.
+fn written_number(expr: &Expr) -> Option<(String, Type)> {
+    let digits = match expr {
+        Expr::Literal(ScalarValue::Float64(Some(number)), _) => number.to_string(),
+        Expr::Literal(ScalarValue::Int64(Some(number)), _) => number.to_string(),
+        _ => return None,
+    };
+    exact_decimal(&digits).map(|ty| (digits, ty))
+}
+
+/// `0.06 - 0.01` is 0.05, as it is where such literals are decimals.
+fn fold_exactly(left: &Expr, operator: Operator, right: &Expr) -> Option<f64> {
+    [left, right].iter().find(|operand| matches!(operand, Expr::Literal(ScalarValue::Float64(_), _)))?;
+    let ((a, a_type), (b, b_type)) = (written_number(left)?, written_number(right)?);
+    let scale = scale(&a_type.arrow()).max(scale(&b_type.arrow()));
+    let (a, b) = (text::decimal(&a, scale)?, text::decimal(&b, scale)?);
+    let (digits, scale) = match operator {
+        Operator::Plus => (a.checked_add(b)?, scale),
+        Operator::Minus => (a.checked_sub(b)?, scale),
+        Operator::Multiply => (a.checked_mul(b)?, 2 * scale),
+        _ => return None,
+    };
+    format!("{digits}e-{scale}").parse().ok()
+}
+
+/// Brings values that are compared or chosen between towards one type, where DataFusion would pick a wrong one.
+fn meet(mut values: Vec<&mut Expr>, schema: &DFSchema) -> Planned<()> {
+    let is_untyped = |value: &Expr| matches!(value, Expr::Literal(text, _) if is_text(&text.data_type()));
+    let typed = values.iter().filter(|value| !is_untyped(value)).filter_map(|value| value.to_field(schema).ok());
+    let typed: Vec<_> = typed
+        .filter(|(_, field)| !field.data_type().is_null())
+        .filter_map(|(_, field)| Type::of(&field).ok())
+        .collect();
+    let has = |wanted: fn(&Type) -> bool| typed.iter().any(wanted);
+    let is_float = |value: &Expr| type_of(value, schema).is_floating();
+    let has_decimal = has(|ty| matches!(ty, Type::Decimal { .. }));
+    let has_true_float = values.iter().any(|value| is_float(value) && written_number(value).is_none());
+    let time = [Type::Timestamptz, Type::Timestamp].into_iter().find(|time| typed.contains(time));
+    let vector = typed.iter().find(|ty| matches!(ty, Type::Vector(_)));
+    for value in values.iter_mut() {
+        let from = type_of(value, schema);
+        let to = match (&from, time.as_ref().or(typed.first())) {
+            (_, None | Some(Type::String | Type::Json)) if is_untyped(value) => None,
+            // Text beside a decimal keeps all its digits, whatever the decimal's scale.
+            (_, Some(Type::Decimal { .. })) if is_untyped(value) => {
+                value.as_literal().and_then(|text| exact_decimal(text.try_as_str()??.trim()))
+            }
+            (_, to) if is_untyped(value) => to.cloned(),
+            (DataType::Float64, _) if has_decimal && !has_true_float => written_number(value).map(|(_, exact)| exact),
+            (DataType::Decimal128(..), _) if has_true_float => Some(Type::Float),
+            (DataType::Date32 | DataType::Timestamp(TimeUnit::Nanosecond, _), _) => time.clone(),
+            (DataType::List(_), _) => vector.cloned(),
+            _ => None,
+        };
+        match (to, &**value) {
+            (Some(to), Expr::Literal(literal, _)) => {
+                **value = lit(ScalarValue::try_from_array(&convert(&literal.to_array()?, &to).map_err(carried)?, 0)?);
+            }
+            (Some(to), _) => **value = Cast::of(std::mem::take(*value), to),
+            (None, _) => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! The functions that Quire adds to DataFusion's, or puts in their place.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, Datum, Scalar};
+use arrow::compute::kernels::numeric;
+use arrow::datatypes::{DataType, FieldRef, Float64Type};
+use datafusion::common::{Result as Planned, ScalarValue};
+use datafusion::logical_expr::{
+    ColumnarValue, Expr, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
+};
+use quire_model::convert::convert;
+use quire_model::convert::text::MICROS_PER_DAY;
+use quire_model::{Result, Type, error, refuse};
+
+use crate::Scope;
+use crate::errors::carried;
+
+/// A cast to a type is a call of the function with this name and then the type's.
+pub(super) const CAST_PREFIX: &str = "::";
+
+pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
+    let text = |value: &str| Ok(ScalarValue::from(value));
+    let value = match name {
+        "now" | "current_timestamp" | "transaction_timestamp" | "statement_timestamp" => {
+            Ok(ScalarValue::TimestampMicrosecond(Some(scope.now.0), Some("UTC".into())))
+        }
+        "localtimestamp" => Ok(ScalarValue::TimestampMicrosecond(Some(scope.now.0), None)),
+        "current_date" | "today" => Ok(ScalarValue::Date32(Some(scope.now.0.div_euclid(MICROS_PER_DAY) as i32))),
+        "current_time" => Ok(ScalarValue::Time64Microsecond(Some(scope.now.0.rem_euclid(MICROS_PER_DAY)))),
+        "current_user" | "session_user" | "user" => text(&scope.principal),
+        "current_database" | "current_catalog" => text(&scope.settings.location.database),
+        "current_schema" => text("public"),
+        "version" => text(concat!("Quire ", env!("CARGO_PKG_VERSION"))),
+        "last_commit_id" => Ok(ScalarValue::Int64(scope.last_commit.map(|commit| commit.0 as i64))),
+        "current_roles" | "current_purpose" | "user_attr" | "user_attrs" => {
+            Err(error!(NotSupported, "{name}() is not supported yet"))
+        }
+        "gen_random_uuid" => return named(scope, "uuid"),
+        _ => {
+            return match name.strip_prefix(CAST_PREFIX) {
+                Some(to) => Type::parse(to).ok().map(|to| Arc::new(Cast::function(to))),
+                None => scope.engine.state.scalar_functions().get(name).cloned(),
+            };
+        }
+    };
+    let signature = if value.is_ok() {
+        Signature::nullary(Volatility::Stable)
+    } else {
+        Signature::variadic_any(Volatility::Stable)
+    };
+    Some(Arc::new(Constant { name: name.into(), value: value.map_err(|refusal| refusal.message), signature }.into()))
+}
+
+/// A value of the statement's, such as its time or its user; or the reason that there is none.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Constant {
+    name: String,
+    value: Result<ScalarValue, String>,
+    signature: Signature,
+}
+
+impl Constant {
+    pub fn value(&self) -> Planned<ScalarValue> {
+        self.value.clone().map_err(|reason| carried(error!(NotSupported, "{reason}")))
+    }
+}
+
+impl ScalarUDFImpl for Constant {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Planned<DataType> {
+        Ok(self.value()?.data_type())
+    }
+
+    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Planned<ColumnarValue> {
+        self.value().map(ColumnarValue::Scalar)
+    }
+}
+
+/// A cast, by the same rules as an insert.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Cast {
+    name: String,
+    pub to: Type,
+    signature: Signature,
+}
+
+impl Cast {
+    fn function(to: Type) -> ScalarUDF {
+        Self { name: format!("{CAST_PREFIX}{to}"), to, signature: Signature::any(1, Volatility::Immutable) }.into()
+    }
+
+    pub fn of(value: Expr, to: Type) -> Expr {
+        Self::function(to).call(vec![value])
+    }
+}
+
+impl ScalarUDFImpl for Cast {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Planned<DataType> {
+        Ok(self.to.arrow())
+    }
+
+    fn return_field_from_args(&self, arguments: ReturnFieldArgs) -> Planned<FieldRef> {
+        Ok(Arc::new(self.to.arrow_field(&self.name, arguments.arg_fields.iter().any(|field| field.is_nullable()))))
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Planned<ColumnarValue> {
+        on_arrays(&call.args, |values| convert(&values[0].0, &self.to))
+    }
+}
+
+/// Arithmetic on two ints or two floats that fails where DataFusion's would wrap, or divide by zero.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) struct Checked {
+    operator: Operator,
+    signature: Signature,
+}
+
+impl Checked {
+    pub fn of(left: Expr, operator: Operator, right: Expr, operands: DataType) -> Expr {
+        let signature = Signature::exact(vec![operands.clone(), operands], Volatility::Immutable);
+        ScalarUDF::from(Self { operator, signature }).call(vec![left, right])
+    }
+}
+
+impl ScalarUDFImpl for Checked {
+    fn name(&self) -> &str {
+        match self.operator {
+            Operator::Plus => "add",
+            Operator::Minus => "subtract",
+            Operator::Multiply => "multiply",
+            _ => "divide",
+        }
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.signature
+    }
+
+    fn return_type(&self, operands: &[DataType]) -> Planned<DataType> {
+        Ok(if operands.iter().any(DataType::is_floating) { DataType::Float64 } else { DataType::Int64 })
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Planned<ColumnarValue> {
+        on_arrays(&call.args, |operands| {
+            let datum = |(values, is_scalar): &(ArrayRef, bool)| -> Box<dyn Datum> {
+                if *is_scalar { Box::new(Scalar::new(values.clone())) } else { Box::new(values.clone()) }
+            };
+            let kernel = match self.operator {
+                Operator::Plus => numeric::add,
+                Operator::Minus => numeric::sub,
+                Operator::Multiply => numeric::mul,
+                _ => numeric::div,
+            };
+            let outcome = kernel(datum(&operands[0]).as_ref(), datum(&operands[1]).as_ref())?;
+            if let Some(divisors) = operands[1].0.as_primitive_opt::<Float64Type>() {
+                let is_zero = |row| divisors.value(if operands[1].1 { 0 } else { row }) == 0.0 && outcome.is_valid(row);
+                if (0..outcome.len()).any(is_zero) {
+                    refuse!(DivisionByZero, "division by zero");
+                }
+            }
+            Ok(outcome)
+        })
+    }
+}
+
+/// Calls a kernel with each argument as an array, and whether that stands for one value. Scalars give a scalar.
+fn on_arrays(
+    arguments: &[ColumnarValue],
+    kernel: impl FnOnce(&[(ArrayRef, bool)]) -> Result<ArrayRef>,
+) -> Planned<ColumnarValue> {
+    let arrays = arguments.iter().map(|argument| match argument {
+        ColumnarValue::Array(values) => Ok((values.clone(), false)),
+        ColumnarValue::Scalar(value) => Ok((value.to_array()?, true)),
+    });
+    let arrays = arrays.collect::<Planned<Vec<_>>>()?;
+    let outcome = kernel(&arrays).map_err(carried)?;
+    if arrays.iter().all(|(_, is_scalar)| *is_scalar) {
+        return ScalarValue::try_from_array(&outcome, 0).map(ColumnarValue::Scalar);
+    }
+    Ok(ColumnarValue::Array(outcome))
+}
+
+/// The narrowest decimal type that holds a number written with digits and perhaps a point.
+pub(super) fn exact_decimal(number: &str) -> Option<Type> {
+    let unsigned = number.trim_start_matches('-');
+    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
+    let precision = (whole.trim_start_matches('0').len() + fraction.len()).max(1);
+    let fits = precision <= 38 && whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit());
+    fits.then_some(Type::Decimal { precision: precision as u8, scale: fraction.len() as i8 })
+}

@@ -1,0 +1,197 @@
+//! Plans queries: the syntax tree is rewritten, DataFusion plans it, and the plan is made to behave as PostgreSQL's.
+
+mod aggregates;
+mod context;
+mod expressions;
+mod functions;
+mod output_names;
+mod provenance;
+mod rewrite;
+mod slot;
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::common::{Column, DFSchema};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::{PhysicalExpr, execute_stream};
+use datafusion::sql::planner::{PlannerContext, SqlToRel};
+use datafusion::sql::sqlparser::ast;
+use futures::{StreamExt, TryStreamExt};
+pub(crate) use output_names::name_items;
+use quire_model::catalog::View;
+use quire_model::names::shown;
+use quire_model::{Result, TableId, error, limits, refuse};
+pub(crate) use rewrite::{TARGET_SCHEMA, hidden_fields, select};
+pub(crate) use slot::Slot;
+
+use self::context::Context;
+use crate::errors::{Refused, refusal};
+use crate::output::{client_field, client_schema};
+use crate::syntax::{Select, stored_query};
+use crate::{Rows, Scope};
+
+/// Views and `WITH` queries are copied into each place that uses them, so a short text can ask for a huge plan.
+const MAX_PLAN_NODES: usize = 5_000;
+
+pub async fn query(scope: &Scope, select: &Select) -> Result<Rows> {
+    let rows = run(scope, &Planner::new(scope).select(select)?).await?;
+    Ok(Rows::for_clients(&rows.schema, rows.batches))
+}
+
+pub async fn explain(scope: &Scope, select: &Select, analyze: bool, verbose: bool) -> Result<Rows> {
+    let plan = LogicalPlanBuilder::from(Planner::new(scope).select(select)?).explain(verbose, analyze);
+    let rows = run(scope, &plan.and_then(LogicalPlanBuilder::build).refused()?).await?;
+    Ok(Rows::for_clients(&rows.schema, rows.batches))
+}
+
+/// The columns of a query's result, and the types of its parameters as far as the text tells them.
+pub fn describe(scope: &Scope, select: &Select, parameters: &[String]) -> Result<(SchemaRef, SchemaRef)> {
+    let plan = Planner::new(scope).select(select)?;
+    let inferred = plan.get_parameter_types().unwrap_or_default();
+    let parameters = parameters.iter().enumerate().map(|(place, name)| {
+        let data_type = inferred.get(&format!("${}", place + 1)).cloned().flatten().unwrap_or(DataType::Null);
+        client_field(&Field::new(name, data_type, true))
+    });
+    Ok((client_schema(analyzed(scope, plan)?.schema().fields()), Arc::new(Schema::new(parameters.collect::<Vec<_>>()))))
+}
+
+/// The plan with its types settled.
+fn analyzed(scope: &Scope, plan: LogicalPlan) -> Result<LogicalPlan> {
+    let state = &scope.engine.state;
+    state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {}).refused()
+}
+
+/// The plan's rows, in the engine's own types. Nothing runs until the stream is read.
+pub(crate) async fn run(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
+    let physical = scope.engine.state.create_physical_plan(plan).await.refused()?;
+    let (schema, task) = (physical.schema(), scope.engine.state.task_ctx());
+    let batches = futures::stream::once(async { execute_stream(physical, task) }).try_flatten();
+    Ok(Rows { schema, batches: batches.map_err(|cause| refusal(&cause)).boxed() })
+}
+
+/// An expression over the columns of a batch, with no subquery.
+pub(crate) struct Formula(Arc<dyn PhysicalExpr>);
+
+impl Formula {
+    pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
+        self.0.evaluate(rows).and_then(|values| values.into_array(rows.num_rows())).refused()
+    }
+}
+
+pub(crate) struct Planner<'a> {
+    scope: &'a Scope,
+    /// The tables and views that the text itself names.
+    pub named: RefCell<BTreeSet<TableId>>,
+    views: RefCell<HashMap<TableId, LogicalPlan>>,
+    view_depth: Cell<usize>,
+}
+
+impl<'a> Planner<'a> {
+    pub fn new(scope: &'a Scope) -> Self {
+        Self { scope, named: RefCell::default(), views: RefCell::default(), view_depth: Cell::new(0) }
+    }
+
+    fn select(&self, select: &Select) -> Result<LogicalPlan> {
+        let plain = self.query(select.query.clone())?;
+        if select.with_provenance {
+            self.query(provenance::append(self.scope, select.query.clone(), &plain)?)
+        } else {
+            Ok(plain)
+        }
+    }
+
+    pub fn query(&self, query: Box<ast::Query>) -> Result<LogicalPlan> {
+        self.finish(self.unfinished(query)?)
+    }
+
+    fn unfinished(&self, mut query: Box<ast::Query>) -> Result<LogicalPlan> {
+        let context = Context::new(self, rewrite::rewrite(self.scope, &mut query)?);
+        let statement = ast::Statement::Query(query);
+        let plan = SqlToRel::new(&context).sql_statement_to_plan_with_context(statement, &mut self.parameter_types());
+        let plan = plan.refused()?;
+        check_size(&plan)?;
+        Ok(plan)
+    }
+
+    /// Gives the plan its parameters and PostgreSQL's behaviour.
+    pub fn finish(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
+        expressions::conform_plan(self.scope, plan).refused()
+    }
+
+    fn parameter_types(&self) -> PlannerContext {
+        let fields = self.scope.parameters.iter().flat_map(|row| row.schema_ref().fields());
+        let typed = fields.map(|field| Some(Arc::new(Field::new("", field.data_type().clone(), true))));
+        PlannerContext::new().with_prepare_param_data_types(typed.collect::<Vec<Option<FieldRef>>>())
+    }
+
+    /// An expression for a plan that the caller builds, and then finishes.
+    pub fn expression(&self, mut expression: ast::Expr, schema: &DFSchema) -> Result<Expr> {
+        let context = Context::new(self, rewrite::rewrite(self.scope, &mut expression)?);
+        SqlToRel::new(&context).sql_to_expr(expression, schema, &mut self.parameter_types()).refused()
+    }
+
+    pub fn formula(&self, expression: Expr, schema: &DFSchema) -> Result<Formula> {
+        if has_subquery(&expression) {
+            refuse!(NotSupported, "a default or a check cannot hold a subquery");
+        }
+        let expression = expressions::conform(self.scope, expression, schema).refused()?.data;
+        Ok(Formula(self.scope.engine.state.create_physical_expr(expression, schema).refused()?))
+    }
+
+    /// The view's query, cut down to the columns that it had when it was defined.
+    pub fn view(&self, view: &View) -> Result<LogicalPlan> {
+        analyzed(self.scope, self.finish(self.unfinished_view(view)?)?)
+    }
+
+    fn unfinished_view(&self, view: &View) -> Result<LogicalPlan> {
+        if let Some(plan) = self.views.borrow().get(&view.id) {
+            return Ok(plan.clone());
+        }
+        if self.view_depth.replace(self.view_depth.get() + 1) >= limits::NESTING {
+            refuse!(
+                TooComplex,
+                "view {} reads itself, or lies under {} other views",
+                shown(&view.name),
+                limits::NESTING
+            );
+        }
+        let plan = self.unfinished(stored_query(&view.stored.query)?)?;
+        self.view_depth.set(self.view_depth.get() - 1);
+        let column = |name: &String| {
+            let found = plan.schema().iter().find(|(_, field)| crate::output::shown_name(field.name()) == name);
+            let found = found.ok_or_else(|| error!(UnknownField, "field {} does not exist", shown(name)))?;
+            Ok(Expr::Column(Column::from(found)).alias(name))
+        };
+        let columns = view.stored.columns.iter().map(column).collect::<Result<Vec<_>>>()?;
+        let plan = LogicalPlanBuilder::from(plan).project(columns).and_then(LogicalPlanBuilder::build).refused()?;
+        self.views.borrow_mut().insert(view.id, plan.clone());
+        Ok(plan)
+    }
+}
+
+pub(crate) fn has_subquery(expression: &Expr) -> bool {
+    let is_subquery = |expr: &Expr| {
+        Ok(matches!(expr, Expr::ScalarSubquery(_) | Expr::Exists(_) | Expr::InSubquery(_) | Expr::SetComparison(_)))
+    };
+    expression.exists(is_subquery).unwrap_or(true)
+}
+
+fn check_size(plan: &LogicalPlan) -> Result<()> {
+    let mut nodes = 0;
+    let counted = plan.apply_with_subqueries(|_| {
+        nodes += 1;
+        Ok(if nodes > MAX_PLAN_NODES { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    });
+    if counted.refused()? == TreeNodeRecursion::Stop {
+        refuse!(
+            TooComplex,
+            "with its views and WITH queries written out, the query has more than {MAX_PLAN_NODES} steps"
+        );
+    }
+    Ok(())
+}

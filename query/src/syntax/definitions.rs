@@ -1,0 +1,303 @@
+//! `DEFINE`, `CREATE`, `ALTER` and `DROP`. `DEFINE` and `CREATE` are the same word.
+
+use datafusion::sql::sqlparser::ast::{ColumnOption, DataType, Expr, GeneratedAs};
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::Token;
+use quire_model::catalog::Level;
+use quire_model::names::{shown, suggestion};
+use quire_model::{Field, FieldId, Result, Type, refuse};
+
+use super::tokens::is_word;
+use super::{
+    Alteration, Definition, Fill, IfExists, IndexKind, Statement, bracketed, expect, list, next_name, next_table,
+    stored_expression, take, text_to_store,
+};
+use crate::errors::Refused;
+
+const KINDS: [&str; 7] = ["namespace", "database", "table", "collection", "field", "view", "index"];
+const OTHER_KINDS: [&str; 27] = [
+    "branch",
+    "role",
+    "user",
+    "policy",
+    "mask",
+    "purpose",
+    "analyzer",
+    "topic",
+    "consumer",
+    "kafka",
+    "materialized",
+    "model",
+    "extractor",
+    "mentions",
+    "edge",
+    "external",
+    "schema",
+    "sequence",
+    "function",
+    "procedure",
+    "trigger",
+    "type",
+    "extension",
+    "temp",
+    "temporary",
+    "unlogged",
+    "domain",
+];
+
+fn kind(parser: &mut Parser) -> Result<&'static str> {
+    let word = parser.next_token().token.to_string().to_lowercase();
+    match KINDS.into_iter().find(|kind| *kind == word) {
+        Some(kind) => Ok(kind),
+        None if OTHER_KINDS.contains(&word.as_str()) => {
+            refuse!(NotSupported, "{} is not supported yet", word.to_uppercase())
+        }
+        None => {
+            refuse!(Syntax, "syntax error: {} is nothing that can be defined{}", shown(&word), suggestion(&word, KINDS))
+        }
+    }
+}
+
+fn level(kind: &str) -> Level {
+    if kind == "namespace" { Level::Namespace } else { Level::Database }
+}
+
+fn one_alteration(table: String, alteration: Alteration) -> Definition {
+    Definition::Alter { table, alterations: vec![alteration], if_exists: false }
+}
+
+pub(super) fn define(parser: &mut Parser) -> Result<Statement> {
+    let (replaces, is_unique, kind) = (take(parser, "OR REPLACE"), take(parser, "UNIQUE"), kind(parser)?);
+    if (replaces && kind != "view") || (is_unique && kind != "index") {
+        refuse!(NotSupported, "only a view takes OR REPLACE, and only an index UNIQUE");
+    }
+    let _ = kind == "index" && take(parser, "CONCURRENTLY");
+    let if_not_exists = take(parser, "IF NOT EXISTS");
+    let if_exists = if if_not_exists { IfExists::Skip } else { IfExists::Refuse };
+    Ok(Statement::Define(match kind {
+        "table" | "collection" => {
+            let name = next_table(parser)?;
+            if kind == "table" && take(parser, "AS") {
+                let query = Some(parser.parse_query().refused()?);
+                return Ok(Statement::Fill(Fill {
+                    table: name,
+                    query,
+                    creates: true,
+                    if_exists,
+                    key: Vec::new(),
+                    upserts: false,
+                }));
+            }
+            Definition::Table {
+                name,
+                is_collection: kind == "collection",
+                parts: bracketed(parser, table_part)?,
+                if_not_exists,
+            }
+        }
+        "field" => {
+            let (name, (), table) = (next_name(parser)?, expect(parser, "ON")?, on_table(parser)?);
+            expect(parser, "TYPE")?;
+            one_alteration(table, field(parser, name, if_not_exists)?)
+        }
+        "view" => {
+            let (name, columns, ()) = (next_table(parser)?, bracketed(parser, next_name)?, expect(parser, "AS")?);
+            let if_exists = if replaces { IfExists::Replace } else { if_exists };
+            Definition::View { name, columns, query: parser.parse_query().refused()?, if_exists }
+        }
+        "index" => index(parser, is_unique, if_not_exists)?,
+        container => Definition::Container { level: level(container), name: next_name(parser)?, if_not_exists },
+    }))
+}
+
+/// The table after `ON`, which may be written `ON TABLE t`.
+fn on_table(parser: &mut Parser) -> Result<String> {
+    take(parser, "TABLE");
+    next_table(parser)
+}
+
+fn index(parser: &mut Parser, is_unique: bool, if_not_exists: bool) -> Result<Definition> {
+    let name = if take(parser, "ON") {
+        None
+    } else {
+        Some(next_name(parser).and_then(|name| expect(parser, "ON").map(|()| name))?)
+    };
+    let table = on_table(parser)?;
+    if take(parser, "USING") && !take(parser, "btree") && !take(parser, "hash") {
+        refuse!(NotSupported, "index method {} is not supported yet", parser.peek_token());
+    }
+    let fields = if take(parser, "FIELDS") { list(parser, next_name)? } else { indexed_fields(parser)? };
+    if let Some(word) = ["SEARCH", "VECTOR", "WHERE", "INCLUDE", "NULLS"].into_iter().find(|word| take(parser, word)) {
+        refuse!(NotSupported, "an index with {word} is not supported yet");
+    }
+    let kind = if take(parser, "UNIQUE") || is_unique { IndexKind::Unique } else { IndexKind::Plain };
+    Ok(one_alteration(table, Alteration::AddIndex { name, fields, kind, if_not_exists }))
+}
+
+fn indexed_fields(parser: &mut Parser) -> Result<Vec<String>> {
+    let fields = bracketed(parser, |parser| match parser.parse_order_by_expr().refused()?.expr {
+        Expr::Identifier(field) => Ok(super::name_of(&field)),
+        _ => refuse!(NotSupported, "a key or an index takes fields, not expressions"),
+    })?;
+    if fields.is_empty() { parser.expected("a list of fields", parser.peek_token()).refused() } else { Ok(fields) }
+}
+
+/// A field or a constraint, in a table's brackets or after `ADD`.
+fn table_part(parser: &mut Parser) -> Result<Alteration> {
+    let name = take(parser, "CONSTRAINT").then(|| next_name(parser)).transpose()?;
+    let index = |parser: &mut Parser, kind| {
+        Ok(Alteration::AddIndex { name: name.clone(), fields: indexed_fields(parser)?, kind, if_not_exists: false })
+    };
+    if take(parser, "PRIMARY KEY") {
+        index(parser, IndexKind::Primary)
+    } else if take(parser, "UNIQUE") {
+        index(parser, IndexKind::Unique)
+    } else if take(parser, "CHECK") {
+        let condition = bracketed(parser, |parser| parser.parse_expr().refused())?;
+        let Ok([condition]) = <[Expr; 1]>::try_from(condition) else {
+            refuse!(Syntax, "CHECK takes one condition in brackets")
+        };
+        Ok(Alteration::AddCheck { name, condition: text_to_store(condition, stored_expression)? })
+    } else if name.is_some() || take(parser, "FOREIGN KEY") || take(parser, "EXCLUDE USING") || take(parser, "LIKE") {
+        refuse!(NotSupported, "only PRIMARY KEY, UNIQUE and CHECK constraints are enforced, so no other is accepted")
+    } else {
+        let (if_not_exists, name) = (take(parser, "IF NOT EXISTS"), next_name(parser)?);
+        field(parser, name, if_not_exists)
+    }
+}
+
+/// A field's type and options.
+fn field(parser: &mut Parser, name: String, if_not_exists: bool) -> Result<Alteration> {
+    let serial =
+        ["serial", "bigserial", "smallserial", "serial4", "serial8"].into_iter().any(|word| take(parser, word));
+    let written = if serial { DataType::Int(None) } else { parser.parse_data_type().refused()? };
+    let spelling = written.to_string();
+    let mut field = Field { serial, not_null: serial, ..Field::new(FieldId(0), &name, Type::parse(&spelling)?) };
+    if field.ty == Type::String {
+        field.max_chars = spelling.split(['(', ')']).nth(1).and_then(|chars| chars.parse().ok());
+    }
+    let mut constraints = Vec::new();
+    loop {
+        let constraint = take(parser, "CONSTRAINT").then(|| next_name(parser)).transpose()?;
+        let index = |kind| Alteration::AddIndex {
+            name: constraint.clone(),
+            fields: vec![name.clone()],
+            kind,
+            if_not_exists: false,
+        };
+        match parser.parse_optional_column_option().refused()? {
+            None => break,
+            Some(ColumnOption::Null) => {}
+            Some(ColumnOption::NotNull) => field.not_null = true,
+            Some(ColumnOption::Default(value)) => field.default = Some(text_to_store(value, stored_expression)?),
+            Some(ColumnOption::PrimaryKey(key)) if key.characteristics.is_none() => {
+                constraints.push(index(IndexKind::Primary))
+            }
+            Some(ColumnOption::Unique(key)) if key.characteristics.is_none() => {
+                constraints.push(index(IndexKind::Unique))
+            }
+            Some(ColumnOption::Check(check)) if check.enforced != Some(false) => {
+                let condition = text_to_store(*check.expr, stored_expression)?;
+                constraints.push(Alteration::AddCheck { name: constraint, condition });
+            }
+            Some(ColumnOption::Generated {
+                generated_as: GeneratedAs::ByDefault,
+                sequence_options,
+                generation_expr: None,
+                ..
+            }) if field.ty == Type::Int && sequence_options.as_ref().is_none_or(Vec::is_empty) => {
+                (field.serial, field.not_null) = (true, true);
+            }
+            Some(other) => refuse!(
+                NotSupported,
+                "{} on field {} is not enforced, so it is not accepted",
+                shown(&other.to_string()),
+                shown(&name)
+            ),
+        }
+    }
+    if field.serial && field.default.is_some() {
+        refuse!(BadDefinition, "field {} is serial, and cannot have a default too", shown(&name));
+    }
+    Ok(Alteration::AddField { field, constraints, if_not_exists })
+}
+
+pub(super) fn alter(parser: &mut Parser) -> Result<Definition> {
+    if kind(parser)? != "table" {
+        refuse!(NotSupported, "only a table can be altered");
+    }
+    let (if_exists, _, table) = (take(parser, "IF EXISTS"), take(parser, "ONLY"), next_table(parser)?);
+    Ok(Definition::Alter { table, alterations: list(parser, alteration)?, if_exists })
+}
+
+fn alteration(parser: &mut Parser) -> Result<Alteration> {
+    // `FIELD` can itself be a field's name, which is then not followed by two more words.
+    let column = |parser: &mut Parser| {
+        let is_name = matches!(parser.peek_nth_token_ref(1).token, Token::EOF | Token::Comma)
+            || is_word(&parser.peek_nth_token_ref(1).token, "to");
+        let _ = take(parser, "COLUMN")
+            || (!is_name && Type::parse(&parser.peek_nth_token_ref(1).to_string()).is_err() && take(parser, "FIELD"));
+    };
+    if take(parser, "ADD") {
+        column(parser);
+        table_part(parser)
+    } else if take(parser, "DROP CONSTRAINT") {
+        Ok(Alteration::DropConstraint { if_exists: take(parser, "IF EXISTS"), name: next_name(parser)? })
+    } else if take(parser, "DROP") {
+        column(parser);
+        let dropped = Alteration::DropField { if_exists: take(parser, "IF EXISTS"), name: next_name(parser)? };
+        let _ = take(parser, "RESTRICT") || take(parser, "CASCADE");
+        Ok(dropped)
+    } else if take(parser, "RENAME TO") {
+        next_table(parser).map(Alteration::Rename)
+    } else if take(parser, "RENAME") {
+        column(parser);
+        let (from, (), to) = (next_name(parser)?, expect(parser, "TO")?, next_name(parser)?);
+        Ok(Alteration::RenameField { from, to })
+    } else if take(parser, "ALTER") {
+        column(parser);
+        field_alteration(next_name(parser)?, parser)
+    } else {
+        parser.expected("ADD, DROP, RENAME or ALTER", parser.peek_token()).refused()
+    }
+}
+
+fn field_alteration(field: String, parser: &mut Parser) -> Result<Alteration> {
+    if take(parser, "SET NOT NULL") {
+        Ok(Alteration::SetNotNull { field, not_null: true })
+    } else if take(parser, "DROP NOT NULL") {
+        Ok(Alteration::SetNotNull { field, not_null: false })
+    } else if take(parser, "SET DEFAULT") {
+        Ok(Alteration::SetDefault {
+            field,
+            default: Some(text_to_store(parser.parse_expr().refused()?, stored_expression)?),
+        })
+    } else if take(parser, "DROP DEFAULT") {
+        Ok(Alteration::SetDefault { field, default: None })
+    } else {
+        refuse!(NotSupported, "only a field's default and NOT NULL can be altered; for another type, add a new field")
+    }
+}
+
+pub(super) fn drop(parser: &mut Parser) -> Result<Definition> {
+    let (kind, if_exists) = (kind(parser)?, take(parser, "IF EXISTS"));
+    Ok(match kind {
+        "table" | "collection" | "view" => {
+            let (names, cascade) = (list(parser, next_table)?, !take(parser, "RESTRICT") && take(parser, "CASCADE"));
+            Definition::DropRelations { names, are_views: kind == "view", if_exists, cascade }
+        }
+        "field" => {
+            let (name, ()) = (next_name(parser)?, expect(parser, "ON")?);
+            Definition::Alter {
+                table: on_table(parser)?,
+                alterations: vec![Alteration::DropField { name, if_exists }],
+                if_exists,
+            }
+        }
+        "index" => match (next_name(parser)?, take(parser, "ON")) {
+            (name, true) => one_alteration(on_table(parser)?, Alteration::DropConstraint { name, if_exists }),
+            (name, false) => Definition::DropIndex { name, if_exists },
+        },
+        container => Definition::DropContainer { level: level(container), name: next_name(parser)?, if_exists },
+    })
+}

@@ -1,0 +1,319 @@
+//! Text to statements. Statements are one closed enum; whatever does not parse into it is refused here.
+
+mod definitions;
+mod dialect;
+mod statements;
+mod tokens;
+mod writes;
+
+use datafusion::sql::sqlparser::ast::{
+    Expr, Ident, ObjectName, Query, SelectItem, TableWithJoins, Value, VisitMut, VisitorMut,
+};
+use datafusion::sql::sqlparser::parser::Parser;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use quire_model::catalog::Level;
+use quire_model::names::shown;
+use quire_model::{Field, Result, limits, refuse};
+pub use tokens::{Script, split};
+
+use crate::errors::Refused;
+
+#[derive(Debug, Clone)]
+pub enum Statement {
+    Query(Select),
+    Explain {
+        query: Select,
+        analyze: bool,
+        verbose: bool,
+    },
+    Write(Write),
+    /// Makes a table of a query's rows, or of the rows that come with the request.
+    Fill(Fill),
+    Define(Definition),
+    /// With no value, the setting goes back to its default.
+    Set {
+        name: String,
+        value: Option<String>,
+        is_local: bool,
+    },
+    ResetAll,
+    Show(Option<String>),
+    /// Of one table, or of the database.
+    Info(Option<String>),
+    Flush,
+    /// Text with no statement in it.
+    Empty,
+}
+
+#[derive(Debug, Clone)]
+pub struct Select {
+    pub query: Box<Query>,
+    pub with_provenance: bool,
+}
+
+#[derive(Debug, Clone)]
+pub struct Write {
+    pub table: String,
+    pub alias: Option<String>,
+    pub action: Action,
+    pub returning: Option<Vec<SelectItem>>,
+}
+
+#[derive(Debug, Clone)]
+pub enum Action {
+    Insert {
+        fields: Vec<String>,
+        source: Source,
+        on_conflict: OnConflict,
+    },
+    Update {
+        change: Assignments,
+        from: Vec<TableWithJoins>,
+    },
+    Delete {
+        condition: Option<Box<Expr>>,
+        using: Vec<TableWithJoins>,
+    },
+    /// Deletes every row of the table and of these others.
+    Truncate(Vec<String>),
+}
+
+#[derive(Debug, Clone)]
+pub enum Source {
+    Values(Vec<Vec<Expr>>),
+    Query(Box<Query>),
+}
+
+#[derive(Debug, Clone)]
+pub enum OnConflict {
+    Refuse,
+    Replace,
+    /// With no fields, a conflict on any key or unique index.
+    DoNothing(Vec<String>),
+    DoUpdate(Vec<String>, Assignments),
+}
+
+#[derive(Debug, Clone)]
+pub struct Assignments {
+    pub values: Vec<(String, Expr)>,
+    pub condition: Option<Box<Expr>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Fill {
+    pub table: String,
+    /// Without one, the rows come with the request.
+    pub query: Option<Box<Query>>,
+    pub creates: bool,
+    pub if_exists: IfExists,
+    /// The key of a table that is created.
+    pub key: Vec<String>,
+    pub upserts: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum IfExists {
+    Refuse,
+    Skip,
+    Append,
+    Replace,
+}
+
+#[derive(Debug, Clone)]
+pub enum Definition {
+    Container {
+        level: Level,
+        name: String,
+        if_not_exists: bool,
+    },
+    DropContainer {
+        level: Level,
+        name: String,
+        if_exists: bool,
+    },
+    Table {
+        name: String,
+        is_collection: bool,
+        parts: Vec<Alteration>,
+        if_not_exists: bool,
+    },
+    View {
+        name: String,
+        columns: Vec<String>,
+        query: Box<Query>,
+        if_exists: IfExists,
+    },
+    DropRelations {
+        names: Vec<String>,
+        are_views: bool,
+        if_exists: bool,
+        cascade: bool,
+    },
+    Alter {
+        table: String,
+        alterations: Vec<Alteration>,
+        if_exists: bool,
+    },
+    /// `DROP INDEX` with no table named.
+    DropIndex {
+        name: String,
+        if_exists: bool,
+    },
+}
+
+#[derive(Debug, Clone)]
+pub enum Alteration {
+    AddField { field: Field, constraints: Vec<Alteration>, if_not_exists: bool },
+    DropField { name: String, if_exists: bool },
+    RenameField { from: String, to: String },
+    Rename(String),
+    SetNotNull { field: String, not_null: bool },
+    SetDefault { field: String, default: Option<String> },
+    AddCheck { name: Option<String>, condition: String },
+    AddIndex { name: Option<String>, fields: Vec<String>, kind: IndexKind, if_not_exists: bool },
+    DropConstraint { name: String, if_exists: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum IndexKind {
+    Plain,
+    Unique,
+    Primary,
+}
+
+#[derive(Debug)]
+pub struct Parsed {
+    pub text: String,
+    pub statement: Statement,
+    /// In the order in which clients bind them, each as it was written: `$1`, or `name` for `$name`.
+    pub parameters: Vec<String>,
+}
+
+/// Parses exactly one statement, which may end with a semicolon.
+pub fn parse(text: &str) -> Result<Parsed> {
+    let (tokens, parameters) = tokens::read(text)?;
+    Ok(Parsed { text: text.into(), statement: statements::parse(tokens)?, parameters })
+}
+
+fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    // The parser counts a few steps for each level that a user sees.
+    Parser::new(&dialect::Quire).with_recursion_limit(4 * limits::NESTING).with_tokens_with_locations(tokens)
+}
+
+/// Parses text that the catalog keeps.
+fn parse_stored<T>(text: &str, read: impl FnOnce(&mut Parser) -> Result<T>) -> Result<T> {
+    let mut parser = parser(tokens::read(text)?.0);
+    let parsed = read(&mut parser)?;
+    parser.expect_token(&Token::EOF).refused()?;
+    Ok(parsed)
+}
+
+pub(crate) fn stored_expression(text: &str) -> Result<Expr> {
+    parse_stored(text, |parser| parser.parse_expr().refused())
+}
+
+pub(crate) fn stored_query(text: &str) -> Result<Box<Query>> {
+    parse_stored(text, |parser| parser.parse_query().refused())
+}
+
+/// The text for the catalog to keep. It is read back first, since the parser's printer does not always round-trip.
+pub(crate) fn text_to_store<T>(mut node: T, read: fn(&str) -> Result<T>) -> Result<String>
+where
+    T: VisitMut + PartialEq + std::fmt::Display,
+{
+    struct Escaped;
+    impl VisitorMut for Escaped {
+        type Break = ();
+
+        fn pre_visit_expr(&mut self, expr: &mut Expr) -> std::ops::ControlFlow<()> {
+            match expr {
+                Expr::Value(literal) => match &literal.value {
+                    Value::Placeholder(_) => return std::ops::ControlFlow::Break(()),
+                    // The printer takes a doubled or backslashed quote to be escaped already.
+                    Value::SingleQuotedString(text) if text.contains("''") || text.contains("\\'") => {
+                        literal.value = Value::EscapedStringLiteral(text.clone());
+                    }
+                    _ => {}
+                },
+                Expr::UnaryOp { expr, .. } if matches!(**expr, Expr::UnaryOp { .. }) => {
+                    **expr = Expr::Nested(expr.clone())
+                }
+                _ => {}
+            }
+            std::ops::ControlFlow::Continue(())
+        }
+    }
+    if node.visit(&mut Escaped).is_break() {
+        refuse!(UnknownParameter, "a definition cannot hold a parameter");
+    }
+    let text = node.to_string();
+    if !read(&text).is_ok_and(|again| again == node) {
+        refuse!(
+            NotSupported,
+            "{} cannot be stored as it is written; add brackets, or spell it another way",
+            shown(&text)
+        );
+    }
+    Ok(text)
+}
+
+/// An identifier's name: as it is if quoted, and else in lower case.
+pub(crate) fn name_of(ident: &Ident) -> String {
+    if ident.quote_style.is_some() { ident.value.clone() } else { ident.value.to_ascii_lowercase() }
+}
+
+pub(crate) fn identifier(name: &str) -> Ident {
+    Ident::with_quote('"', name)
+}
+
+pub(crate) fn name_parts(name: &ObjectName) -> Vec<String> {
+    name.0.iter().map(|part| part.as_ident().map_or_else(|| part.to_string(), name_of)).collect()
+}
+
+/// The name of a table that may be written to or defined.
+fn own_table(name: &ObjectName) -> Result<String> {
+    match name_parts(name).as_slice() {
+        [table] => Ok(table.clone()),
+        [schema, table] if schema == "public" => Ok(table.clone()),
+        [schema, _] if schema == "system" => refuse!(Denied, "the tables of schema system are read-only"),
+        _ => refuse!(UnknownTable, "table {} does not exist; tables are in schema public", shown(&name.to_string())),
+    }
+}
+
+/// Takes the next words if they are these, in any letter case. Many of Quire's words are no keywords to the parser.
+fn take(parser: &mut Parser, words: &str) -> bool {
+    let is_next = |(ahead, word): (usize, &str)| tokens::is_word(&parser.peek_nth_token_ref(ahead).token, word);
+    let found = words.split(' ').enumerate().all(is_next);
+    words.split(' ').filter(|_| found).for_each(|_| parser.advance_token());
+    found
+}
+
+fn expect(parser: &mut Parser, words: &str) -> Result<()> {
+    if take(parser, words) { Ok(()) } else { parser.expected(words, parser.peek_token()).refused() }
+}
+
+fn next_name(parser: &mut Parser) -> Result<String> {
+    Ok(name_of(&parser.parse_identifier().refused()?))
+}
+
+fn next_table(parser: &mut Parser) -> Result<String> {
+    own_table(&parser.parse_object_name(false).refused()?)
+}
+
+fn list<T>(parser: &mut Parser, mut item: impl FnMut(&mut Parser) -> Result<T>) -> Result<Vec<T>> {
+    let mut items = vec![item(parser)?];
+    while parser.consume_token(&Token::Comma) {
+        items.push(item(parser)?);
+    }
+    Ok(items)
+}
+
+/// A list in brackets, which may be empty. Without an opening bracket there is no list.
+fn bracketed<T>(parser: &mut Parser, item: impl FnMut(&mut Parser) -> Result<T>) -> Result<Vec<T>> {
+    if !parser.consume_token(&Token::LParen) || parser.consume_token(&Token::RParen) {
+        return Ok(Vec::new());
+    }
+    let items = list(parser, item)?;
+    parser.expect_token(&Token::RParen).refused()?;
+    Ok(items)
+}

@@ -1,0 +1,208 @@
+//! Everything that is settled on tokens, before a tree exists: limits, parameters, and where statements end.
+
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
+use quire_model::{Result, Type, error, limits, refuse};
+
+use super::dialect::Quire;
+
+/// A chain of operators becomes a tree as deep as it is long, and much of DataFusion recurses on that tree.
+const MAX_CHAIN_TOKENS: usize = 4_096;
+/// Queries, joins, set operations and pipes, each of which deepens the plan.
+const MAX_STEPS: usize = 512;
+
+pub(super) fn is_word(token: &Token, word: &str) -> bool {
+    matches!(token, Token::Word(found) if found.quote_style.is_none() && found.value.eq_ignore_ascii_case(word))
+}
+
+/// The statement's tokens, with every parameter as `$n`, and the parameters' names.
+pub(super) fn read(text: &str) -> Result<(Vec<TokenWithSpan>, Vec<String>)> {
+    if text.len() > limits::STATEMENT_BYTES {
+        refuse!(Limit, "a statement is at most {} MiB", limits::STATEMENT_BYTES >> 20);
+    }
+    let tokens = Tokenizer::new(&Quire, text).tokenize_with_location();
+    let mut tokens = tokens.map_err(|cause| error!(Syntax, "syntax error: {cause}"))?;
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    while tokens.pop_if(|last| last.token == Token::SemiColon).is_some() {}
+    if tokens.iter().any(|token| token.token == Token::SemiColon) {
+        refuse!(Syntax, "a request holds one statement; send these one by one");
+    }
+    check_depth(&tokens)?;
+    refuse_search_operators(&tokens)?;
+    let parameters = number_parameters(&mut tokens)?;
+    Ok((tokens, parameters))
+}
+
+/// One level of brackets: the tokens since its last comma, and the longest chain inside those and before them.
+#[derive(Default)]
+struct Level {
+    chain: usize,
+    inside: usize,
+    longest: usize,
+}
+
+fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
+    let (mut outer, mut level, mut steps) = (Vec::new(), Level::default(), 0);
+    for token in tokens {
+        let keyword = if let Token::Word(word) = &token.token { word.keyword } else { Keyword::NoKeyword };
+        match (&token.token, keyword) {
+            (Token::LParen | Token::LBracket | Token::LBrace, _) | (_, Keyword::CASE) => {
+                outer.push(std::mem::take(&mut level))
+            }
+            (Token::RParen | Token::RBracket | Token::RBrace, _) | (_, Keyword::END) if !outer.is_empty() => {
+                let closed = std::mem::replace(&mut level, outer.pop().unwrap_or_default());
+                level.inside = level.inside.max(closed.longest);
+                level.chain += 1;
+            }
+            (Token::Comma, _) | (_, Keyword::WHEN) => (level.chain, level.inside) = (0, 0),
+            _ => level.chain += 1,
+        }
+        level.longest = level.longest.max(level.chain + level.inside);
+        let is_step = matches!(keyword, Keyword::SELECT | Keyword::VALUES | Keyword::JOIN | Keyword::TABLE);
+        steps += usize::from(is_step || token.token == Token::VerticalBarRightAngleBracket);
+        if outer.len() > limits::NESTING {
+            refuse!(TooComplex, "the statement is nested more than {} levels deep", limits::NESTING);
+        }
+        if level.longest > MAX_CHAIN_TOKENS {
+            refuse!(
+                TooComplex,
+                "an expression has more than {MAX_CHAIN_TOKENS} tokens without a comma; use IN (…) for a long list"
+            );
+        }
+        if steps > MAX_STEPS {
+            refuse!(TooComplex, "a statement has at most {MAX_STEPS} queries, joins and pipes");
+        }
+    }
+    Ok(())
+}
+
+/// These would otherwise parse, as something else.
+fn refuse_search_operators(tokens: &[TokenWithSpan]) -> Result<()> {
+    for place in 0..tokens.len() {
+        let ahead = |steps: usize| tokens.get(place + steps).map_or(&Token::EOF, |token| &token.token);
+        match (ahead(0), ahead(1), ahead(2), ahead(3)) {
+            (Token::Spaceship, ..) | (Token::Lt, Token::Arrow | Token::HashArrow, ..) => {
+                refuse!(NotSupported, "the distance operators are not supported yet")
+            }
+            (family, Token::DoubleColon, Token::Word(function), Token::LParen)
+                if ["vector", "search", "graph", "identity"].iter().any(|word| is_word(family, word))
+                    && Type::parse(&format!("{}(1)", function.value)).is_err() =>
+            {
+                refuse!(NotSupported, "{family}::{function} is not supported yet")
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+/// What an unbuilt feature is called, if the tokens of a statement that did not parse ask for one.
+pub(super) fn unbuilt_feature(tokens: &[TokenWithSpan]) -> Option<&'static str> {
+    const CLAUSES: [&str; 11] = [
+        "FOR SYSTEM_TIME",
+        "FOR VALID_TIME",
+        "FOR PORTION",
+        "AS OF",
+        "UNTIL NEXT",
+        "MATCHES",
+        "APPROXIMATE",
+        "ANALYZER",
+        "EMBED",
+        "REQUIRE PURPOSE",
+        "DISABLE POLICIES",
+    ];
+    CLAUSES.into_iter().find(|clause| {
+        let words: Vec<_> = clause.split(' ').collect();
+        tokens
+            .windows(words.len())
+            .any(|found| found.iter().zip(&words).all(|(token, word)| is_word(&token.token, word)))
+    })
+}
+
+fn number_parameters(tokens: &mut [TokenWithSpan]) -> Result<Vec<String>> {
+    let (mut names, mut style) = (Vec::new(), None);
+    let mut places = std::collections::HashMap::new();
+    for place in 0..tokens.len() {
+        let Token::Placeholder(written) = tokens[place].token.clone() else { continue };
+        let next = tokens.get(place + 1).map(|next| &next.token);
+        // A value cannot follow a parameter, so this is JSON's "has the key".
+        if written == "?" && matches!(next, Some(Token::SingleQuotedString(_) | Token::Placeholder(_))) {
+            tokens[place].token = Token::Question;
+            continue;
+        }
+        let (this_style, number) = match written.strip_prefix('$') {
+            None if written == "?" => ("?", names.len() + 1),
+            Some(digits) if digits.starts_with(|c: char| c.is_ascii_digit()) => ("$1", digits.parse().unwrap_or(0)),
+            Some(name) if !name.is_empty() => ("$name", *places.entry(name.to_owned()).or_insert(names.len() + 1)),
+            _ => ("", 0),
+        };
+        if number == 0 {
+            refuse!(Syntax, "{written} is not a parameter; write $1, ? or $name");
+        }
+        if number > limits::PARAMETERS {
+            refuse!(Limit, "a statement has at most {} parameters", limits::PARAMETERS);
+        }
+        if let Some(other) = style.replace(this_style).filter(|other| *other != this_style) {
+            refuse!(Syntax, "a statement cannot mix the parameter styles {other} and {this_style}");
+        }
+        let name = |number| if this_style == "$name" { written[1..].to_owned() } else { format!("${number}") };
+        names.extend((names.len() + 1..=number).map(name));
+        tokens[place].token = Token::Placeholder(format!("${number}"));
+    }
+    Ok(names)
+}
+
+/// A text cut at its semicolons.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Script<'a> {
+    pub complete: Vec<&'a str>,
+    /// What follows the last semicolon, if it is more than space and comments.
+    pub rest: Option<&'a str>,
+}
+
+pub fn split(text: &str) -> Script<'_> {
+    let mut tokens = Vec::new();
+    let is_whole = Tokenizer::new(&Quire, text).tokenize_with_location_into_buf(&mut tokens).is_ok();
+    // Tokens know their line and column, in characters, and come in order.
+    let (mut chars, mut here) = (text.chars(), Location::new(1, 1));
+    let mut offset = |wanted: Location| {
+        while here < wanted
+            && let Some(c) = chars.next()
+        {
+            here = if c == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) };
+        }
+        text.len() - chars.as_str().len()
+    };
+    let (mut complete, mut start, mut after_last) = (Vec::new(), None, 0);
+    for token in tokens.iter().filter(|token| !matches!(token.token, Token::Whitespace(_))) {
+        if token.token == Token::SemiColon {
+            after_last = offset(token.span.end);
+            complete.extend(start.take().map(|start| &text[start..after_last - 1]));
+        } else if start.is_none() {
+            start = Some(offset(token.span.start));
+        }
+    }
+    Script { complete, rest: start.or((!is_whole).then_some(after_last)).map(|start| &text[start..]) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_script_is_cut_only_at_semicolons_that_end_a_statement() {
+        let script = split("-- a; b\nSELECT 'é;\n'; ;SELECT /* ; */ \"x;\";\n-- end");
+        assert_eq!(script, Script { complete: vec!["SELECT 'é;\n'", "SELECT /* ; */ \"x;\""], rest: None });
+        assert_eq!(split("SELECT 1; 'open;"), Script { complete: vec!["SELECT 1"], rest: Some(" 'open;") });
+    }
+
+    #[test]
+    fn parameters_are_numbered_in_order_of_first_appearance() {
+        let names = |text| read(text).map(|(_, names)| names.join(" ")).map_err(|refusal| refusal.code.sqlstate());
+        assert_eq!(names("SELECT $b, $a, $b, '$c'").unwrap(), "b a");
+        assert_eq!(names("SELECT ?, doc ? 'key', doc ? ?").unwrap(), "$1 $2");
+        assert_eq!(names("SELECT $2").unwrap(), "$1 $2");
+        assert_eq!(names("SELECT $1, ?"), Err("42601"));
+        assert_eq!(names("SELECT $99999999"), Err("54000"));
+    }
+}

@@ -1,0 +1,164 @@
+//! Gathers one table's share of a write, and settles it against a snapshot.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use datafusion::execution::memory_pool::MemoryReservation;
+use quire_index::Keys;
+use quire_model::names::shown;
+use quire_model::{Code, Error, Field, FieldId, Period, Result, Table, error};
+use quire_proto::{CommitRequest, Footprint, Stamp};
+use quire_store::{Closing, Draft, OnOverlap, Staging, Written};
+
+use crate::Scope;
+use crate::scope::widen;
+
+/// The key or a unique index, and what to do when a new row repeats its values.
+pub(super) struct Rule {
+    fields: Vec<Field>,
+    /// `None` if the write cannot repeat any.
+    on_overlap: Option<OnOverlap>,
+    /// The new rows' values.
+    values: Footprint,
+}
+
+impl Rule {
+    pub fn new(table: &Table, set: &[FieldId], on_overlap: Option<OnOverlap>) -> Self {
+        Self { fields: table.fields_with(set).cloned().collect(), on_overlap, values: Footprint::default() }
+    }
+}
+
+/// The columns of these fields, in rows that a `Shape` has made.
+pub(super) fn columns_of(rows: &RecordBatch, fields: &[Field]) -> Vec<ArrayRef> {
+    fields.iter().filter_map(|field| rows.column_by_name(&field.name).cloned()).collect()
+}
+
+fn note(footprint: &mut Footprint, columns: &[ArrayRef]) -> Result<()> {
+    if !footprint.whole {
+        widen(footprint, Some(Keys::of(columns)?.iter().map(|(key, _)| key)));
+    }
+    Ok(())
+}
+
+pub(super) struct Builder<'a> {
+    scope: &'a Scope,
+    table: Arc<Table>,
+    draft: Draft,
+    memory: Option<MemoryReservation>,
+    rules: Vec<Rule>,
+    pub closing: Closing,
+    closed_keys: Footprint,
+    /// Rows that were deleted, and not replaced.
+    pub deleted: u64,
+    /// Whether two new rows with one key are two updates of one row.
+    pub updates_on_conflict: bool,
+}
+
+impl<'a> Builder<'a> {
+    pub fn new(scope: &'a Scope, table: &Arc<Table>, rules: Vec<Rule>) -> Result<Self> {
+        let branch = scope.branch()?;
+        let staging = Staging::new(scope.engine.files.clone(), branch.id, branch.snapshot.epoch);
+        Ok(Self {
+            scope,
+            table: table.clone(),
+            draft: Draft::new(table.key.clone(), scope.engine.sizes, staging),
+            memory: None,
+            rules,
+            closing: Closing::after(scope.now),
+            closed_keys: Footprint::default(),
+            deleted: 0,
+            updates_on_conflict: false,
+        })
+    }
+
+    pub async fn push(&mut self, rows: RecordBatch) -> Result<()> {
+        for rule in &mut self.rules {
+            note(&mut rule.values, &columns_of(&rows, &rule.fields))
+                .map_err(|refusal| refusal.after_rows(self.draft.row_count))?;
+        }
+        self.draft.push(rows).await.map_err(|refusal| Error { row: None, ..refusal })?;
+        if self.draft.is_staged() && self.memory.is_none() {
+            self.memory = Some(self.scope.engine.reserve("a large write", self.scope.engine.sizes.working_bytes())?);
+        }
+        Ok(())
+    }
+
+    /// Notes the keys of versions that the write closes.
+    pub fn closed(&mut self, key: &[ArrayRef]) -> Result<()> {
+        note(&mut self.closed_keys, key)
+    }
+
+    pub async fn finish(self) -> Result<Built> {
+        let Self { table, draft, rules, closing, closed_keys, deleted, updates_on_conflict, memory: _held, .. } = self;
+        let closes = closed_keys.whole || !closed_keys.keys.is_empty();
+        Ok(Built {
+            table,
+            written: draft.finish().await?,
+            rules,
+            closing: closes.then_some(closing),
+            closed_keys,
+            deleted,
+            updates_on_conflict,
+        })
+    }
+}
+
+pub(super) struct Built {
+    pub table: Arc<Table>,
+    pub written: Written,
+    rules: Vec<Rule>,
+    /// `None` if the rows were made without closing any version, and so hold on any snapshot.
+    closing: Option<Closing>,
+    closed_keys: Footprint,
+    deleted: u64,
+    updates_on_conflict: bool,
+}
+
+impl Built {
+    /// Adds this table's change and footprints to the request, and returns all that it closes.
+    pub async fn settle(&self, scope: &Scope, provisional: &Stamp, request: &mut CommitRequest) -> Result<Closing> {
+        let mut closing = self.closing.clone().unwrap_or_else(|| Closing::after(scope.now));
+        let table = self.table.id.0;
+        let (mut read, mut written) =
+            (Footprint { table, ..Footprint::default() }, Footprint { table, ..self.closed_keys.clone() });
+        let (existing, new) = (scope.open(&self.table).await?, self.written.table(provisional.clone(), None)?);
+        // Rows that are skipped or replaced must be out of the way before any is refused.
+        let mut rules: Vec<_> = self.rules.iter().enumerate().collect();
+        rules.sort_by_key(|(_, rule)| rule.on_overlap == Some(OnOverlap::Refuse));
+        for (place, rule) in rules {
+            let values = || (!rule.values.whole).then(|| rule.values.keys.iter().map(AsRef::as_ref));
+            widen(&mut written, values());
+            let Some(on_overlap) = rule.on_overlap else { continue };
+            widen(&mut read, values());
+            // A unique index binds from now on; the past may be older than the index.
+            let (is_key, dropped) = (place == 0, closing.dropped_rows());
+            let window = if is_key { Period::ALL } else { Period::since(closing.at_commit) };
+            let limit = closing
+                .settle(&existing, &new, &rule.fields, window, on_overlap)
+                .await
+                .map_err(|refusal| self.named(refusal))?;
+            request.stamp_before = request.stamp_before.into_iter().chain(limit.map(|time| time.0)).min();
+            // A delete tells the writer only its keys, so a row skipped for a unique value rests on the whole table.
+            if !is_key && closing.dropped_rows() > dropped {
+                widen(&mut read, None::<std::iter::Empty<_>>);
+            }
+        }
+        request.count += self.written.row_count - closing.dropped_rows() + self.deleted;
+        request.changes.push(self.written.change(self.table.id, &closing)?);
+        request.read.push(read);
+        request.written.push(written);
+        Ok(closing)
+    }
+
+    fn named(&self, refusal: Error) -> Error {
+        match refusal.code {
+            Code::DuplicateKey if self.updates_on_conflict && self.closing.is_none() && self.rules.len() == 1 => {
+                error!(Cardinality, "ON CONFLICT DO UPDATE cannot change a row twice: {}", refusal.message)
+            }
+            Code::DuplicateKey => {
+                Error { message: format!("{} in table {}", refusal.message, shown(&self.table.name)), ..refusal }
+            }
+            _ => refusal,
+        }
+    }
+}

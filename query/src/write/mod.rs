@@ -1,0 +1,270 @@
+//! Prepares a write on a snapshot: its new rows, the versions that it closes, and what it read.
+//!
+//! It goes in two steps. [`prepare`] or [`fill`] makes the rows. [`Prepared::settle`] checks their keys against a
+//! snapshot; rows that did not come from the table can be settled again on a later one, without being made again.
+
+mod builder;
+mod replace;
+mod returning;
+mod shape;
+mod values;
+
+use std::sync::Arc;
+
+use arrow::array::Int64Array;
+use arrow::datatypes::SchemaRef;
+use futures::{StreamExt, TryStreamExt, stream};
+use quire_model::names::shown;
+use quire_model::settings::Durability;
+use quire_model::{Field, FieldId, Result, SystemField, Table, TableId, Type, refuse};
+use quire_proto::{CommitReply, CommitRequest, Stamp};
+use quire_store::{Closing, OnOverlap, Staging};
+pub(crate) use shape::{check_formula, default_formula};
+
+use self::builder::{Builder, Built, Rule};
+use self::replace::Replacer;
+use self::returning::Returning;
+use self::shape::{Input, Shape};
+use crate::output::shown_name;
+use crate::plan::{Planner, run};
+use crate::syntax::{Action, Fill, OnConflict, Source, Write};
+use crate::{Rows, Scope};
+
+pub struct Prepared {
+    /// The first is the statement's own table. Only `TRUNCATE` has more.
+    tables: Vec<Built>,
+    returning: Option<Returning>,
+}
+
+/// What one call of [`Prepared::settle`] decided.
+pub struct Settled {
+    pub request: CommitRequest,
+    closing: Closing,
+    returned: Option<Rows>,
+}
+
+pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
+    let table = scope.catalog.table(scope.branch()?.id, &write.table)?;
+    let alias = write.alias.as_deref().unwrap_or(&write.table);
+    let mut returning = write.returning.as_ref().map(|items| Returning::new(scope, table, alias, items)).transpose()?;
+    let mut tables = vec![match &write.action {
+        Action::Insert { fields, source, on_conflict } => {
+            let (inputs, rows) = source_rows(scope, table, fields, source).await?;
+            insert(scope, table, alias, inputs, rows, on_conflict).await?
+        }
+        Action::Update { change, from } => replace::update(scope, table, alias, change, from).await?,
+        Action::Delete { condition, using } => {
+            replace::delete(scope, table, alias, condition.as_deref(), using, returning.as_mut()).await?
+        }
+        Action::Truncate(_) => replace::delete(scope, table, alias, None, &[], None).await?,
+    }];
+    if let Action::Truncate(others) = &write.action {
+        for name in others {
+            let other = scope.catalog.table(scope.branch()?.id, name)?;
+            if tables.iter().all(|built| built.table.id != other.id) {
+                tables.push(replace::delete(scope, other, name, None, &[], None).await?);
+            }
+        }
+    }
+    Ok(Prepared { tables, returning })
+}
+
+/// The columns of a write's result.
+pub fn describe(scope: &Scope, write: &Write) -> Result<SchemaRef> {
+    let table = scope.catalog.table(scope.branch()?.id, &write.table)?;
+    match &write.returning {
+        Some(items) => {
+            Ok(Returning::new(scope, table, write.alias.as_deref().unwrap_or(&write.table), items)?.schema())
+        }
+        None => Ok(summary(0, None)?.schema),
+    }
+}
+
+/// The result of a write without `RETURNING`.
+pub fn summary(count: u64, commit: Option<u64>) -> Result<Rows> {
+    let column = |value: Option<u64>| Arc::new(Int64Array::from(vec![value.map(|value| value as i64)])) as _;
+    Rows::of(vec![("count", column(Some(count))), ("commit_id", column(commit))])
+}
+
+/// The rows that a [`Fill`] names, if it names a query.
+pub async fn query_rows(scope: &Scope, fill: &Fill) -> Result<Option<Rows>> {
+    let Some(query) = &fill.query else { return Ok(None) };
+    let plan = Planner::new(scope).query(query.clone())?;
+    run(scope, &plan).await.map(Some)
+}
+
+/// A table that would hold such rows. It has no id yet.
+pub fn table_for(fill: &Fill, rows: &Rows) -> Result<Table> {
+    quire_model::names::check(&fill.table)?;
+    let mut table = Table::new(TableId(0), &fill.table);
+    for column in rows.schema.fields() {
+        let name = shown_name(column.name());
+        if !(SystemField::named(name).is_some() || (name == Field::GENERATED_KEY && fill.key.is_empty())) {
+            table.add_field(Field::new(FieldId(0), name, Type::of(column)?))?;
+        }
+    }
+    if table.fields.is_empty() {
+        refuse!(BadDefinition, "table {} needs at least one field", shown(&fill.table));
+    }
+    table.set_key(&fill.key)?;
+    Ok(table)
+}
+
+/// Prepares to write rows whose columns are named as the table's fields.
+pub async fn fill(scope: &Scope, table: &Arc<Table>, rows: Rows, upserts: bool) -> Result<Prepared> {
+    let inputs = Input::all(table, rows.schema.fields().iter().map(|column| shown_name(column.name())))?;
+    let on_conflict = if upserts { OnConflict::Replace } else { OnConflict::Refuse };
+    Ok(Prepared { tables: vec![insert(scope, table, &table.name, inputs, rows, &on_conflict).await?], returning: None })
+}
+
+async fn source_rows(
+    scope: &Scope,
+    table: &Arc<Table>,
+    names: &[String],
+    source: &Source,
+) -> Result<(Vec<Input>, Rows)> {
+    let inputs = |width: usize| {
+        // With no list of fields, short rows fill the first ones.
+        let inputs = match names {
+            [] => Input::all(table, table.visible_fields().take(width).map(|field| field.name.as_str()))?,
+            names => Input::all(table, names.iter().map(String::as_str))?,
+        };
+        if inputs.len() != width {
+            refuse!(Syntax, "the INSERT has {width} values for {} fields", inputs.len());
+        }
+        Result::<_>::Ok(inputs)
+    };
+    match source {
+        Source::Values(rows) => {
+            let inputs = inputs(rows.first().map_or(0, Vec::len))?;
+            let rows = values::rows(scope, table, &inputs, rows).await?;
+            Ok((inputs, Rows { schema: rows.schema(), batches: stream::iter([Ok(rows)]).boxed() }))
+        }
+        Source::Query(query) => {
+            let plan = Planner::new(scope).query(query.clone())?;
+            Ok((inputs(plan.schema().fields().len())?, run(scope, &plan).await?))
+        }
+    }
+}
+
+/// The key or the unique index that has just these fields.
+fn unique_set(table: &Table, names: &[String]) -> Result<Vec<FieldId>> {
+    let ids = table.ordered_fields(names)?;
+    let found =
+        table.unique_sets().into_iter().find(|set| set.len() == ids.len() && set.iter().all(|id| ids.contains(id)));
+    found.ok_or_else(|| {
+        quire_model::error!(
+            BadReference,
+            "table {} has no key or unique index on just ({})",
+            shown(&table.name),
+            names.join(", ")
+        )
+    })
+}
+
+async fn insert(
+    scope: &Scope,
+    table: &Arc<Table>,
+    alias: &str,
+    inputs: Vec<Input>,
+    mut rows: Rows,
+    on_conflict: &OnConflict,
+) -> Result<Built> {
+    let target = match on_conflict {
+        OnConflict::DoNothing(names) | OnConflict::DoUpdate(names, _) if !names.is_empty() => {
+            Some(unique_set(table, names)?)
+        }
+        _ => None,
+    };
+    let updates = matches!(on_conflict, OnConflict::DoUpdate(..));
+    let shape = Shape::new(scope, table, inputs, updates)?;
+    let rules = table.unique_sets().into_iter().map(|set| {
+        let (is_key, is_target) = (set == table.key, target.as_ref().is_none_or(|target| *target == set));
+        let on_overlap = match on_conflict {
+            _ if is_key && shape.makes_its_keys() && !updates => None,
+            OnConflict::Replace if is_key => Some(OnOverlap::Replace),
+            OnConflict::DoNothing(_) if is_target => Some(OnOverlap::Skip),
+            _ => Some(OnOverlap::Refuse),
+        };
+        Rule::new(table, &set, on_overlap)
+    });
+    let mut builder = Builder::new(scope, table, rules.collect())?;
+    let replacer = match on_conflict {
+        OnConflict::DoUpdate(_, change) => {
+            Some(Replacer::new(scope, table, alias, target.as_ref().unwrap_or(&table.key), change, &shape).await?)
+        }
+        _ => None,
+    };
+    let mut earlier_rows = 0;
+    while let Some(batch) = rows.batches.try_next().await? {
+        let proposed = shape.apply(&batch).await.map_err(|refusal| refusal.after_rows(earlier_rows))?;
+        earlier_rows += batch.num_rows() as u64;
+        match &replacer {
+            Some(replacer) => replacer.insert_or_update(proposed, &mut builder).await?,
+            None => builder.push(proposed).await?,
+        }
+    }
+    builder.finish().await
+}
+
+impl Prepared {
+    pub fn table(&self) -> &Arc<Table> {
+        &self.tables[0].table
+    }
+
+    pub fn staging(&mut self) -> &mut Staging {
+        &mut self.tables[0].written.staging
+    }
+
+    /// Aims a write that was made and settled for a table with no id at that table, now that it is defined.
+    pub fn give_table(&mut self, mut settled: Settled, id: TableId, defined_at: u64) -> Settled {
+        let table = Arc::make_mut(&mut self.tables[0].table);
+        let (request, unnamed) = (&mut settled.request, std::mem::replace(&mut table.id, id));
+        (table.defined_at, request.catalog_version) = (defined_at, defined_at);
+        // The new table is a copy as of the snapshot, whatever has happened to its sources since.
+        request.read.retain(|read| read.table == unnamed.0);
+        request.read.iter_mut().chain(&mut request.written).for_each(|footprint| footprint.table = id.0);
+        request.changes.iter_mut().for_each(|change| change.table = id.0);
+        settled
+    }
+
+    /// Checks the keys, works out `RETURNING`, and says what to ask of the writer.
+    pub async fn settle(&self, scope: &Scope) -> Result<Settled> {
+        let branch = scope.branch()?;
+        let mut request = CommitRequest {
+            branch: branch.id.0,
+            epoch: branch.snapshot.epoch.0,
+            snapshot: branch.snapshot.head.0,
+            catalog_version: scope.catalog.version,
+            provenance: Some(scope.provenance()),
+            asynchronous: scope.settings.durability == Durability::Async,
+            ..CommitRequest::default()
+        };
+        let provisional = Stamp { commit: 0, time: scope.now.next().0, provenance: request.provenance.clone() };
+        let closing = self.tables[0].settle(scope, &provisional, &mut request).await?;
+        for other in &self.tables[1..] {
+            other.settle(scope, &provisional, &mut request).await?;
+        }
+        // Before the commit, so that an error in it changes nothing.
+        let returned = self.returned(scope, provisional, &closing).await?;
+        request.read.extend(scope.trace.footprints());
+        Ok(Settled { request, closing, returned })
+    }
+
+    async fn returned(&self, scope: &Scope, stamp: Stamp, closing: &Closing) -> Result<Option<Rows>> {
+        let Some(returning) = &self.returning else { return Ok(None) };
+        returning.rows(scope, self.tables[0].written.table(stamp, Some(closing))?).await.map(Some)
+    }
+
+    /// The statement's result, once it is committed.
+    pub async fn result(&self, scope: &Scope, settled: Settled, committed: CommitReply) -> Result<Rows> {
+        let Settled { request, closing, mut returned } = settled;
+        if self.returning.as_ref().is_some_and(Returning::needs_stamp) {
+            let stamp = Stamp { commit: committed.commit, time: committed.time, provenance: Some(scope.provenance()) };
+            let again = self.returned(scope, stamp, &closing).await;
+            returned = again
+                .map_err(|cause| cause.within(format!("commit {} stands, but RETURNING failed", committed.commit)))?;
+        }
+        returned.map_or_else(|| summary(request.count, Some(committed.commit)), Ok)
+    }
+}

@@ -1,0 +1,27 @@
+//! Holds a turn on some tables: renews it while the statement runs, and ends it when dropped.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use quire_model::Result;
+use quire_proto::{TakeTurnRequest, Writer};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+pub(crate) struct HeldTurn {
+    pub id: u64,
+    _ends: DropGuard,
+}
+
+impl HeldTurn {
+    pub async fn take(writer: &Arc<dyn Writer>, request: TakeTurnRequest) -> Result<Self> {
+        let (turn, writer, ended) = (writer.take_turn(request).await?, writer.clone(), CancellationToken::new());
+        let held = Self { id: turn.id, _ends: ended.clone().drop_guard() };
+        tokio::spawn(async move {
+            let wait = || ended.run_until_cancelled(tokio::time::sleep(Duration::from_millis(turn.lease_ms / 4)));
+            while wait().await.is_some() && writer.renew_turn(turn).await.is_ok() {}
+            // If this is lost, the turn lapses.
+            let _ = writer.end_turn(turn).await;
+        });
+        Ok(held)
+    }
+}
