@@ -1,0 +1,294 @@
+//! The command line. A flag beats its environment variable, which beats its key in the configuration file.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::error::ErrorKind;
+use clap::parser::ValueSource;
+use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use quire_connectors::{DateFormat, DecimalMark, Encoding};
+use quire_model::names::suggestion;
+
+/// A database that can say what was known, when, and from whom.
+#[derive(Parser)]
+#[command(name = "quire", version)]
+struct Program {
+    /// A TOML file whose keys are these flags
+    #[arg(long, global = true, value_name = "FILE", env = "QUIRE_CONFIG")]
+    config: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a node
+    Serve(Serve),
+    /// Run statements, or open a shell
+    Sql(Sql),
+    /// Load CSV, TSV, JSON, JSON Lines or Parquet files, plain or gzipped, in one transaction
+    Load(Load),
+    /// Take a tour on a temporary node
+    Demo,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    /// This node's folder
+    #[arg(long, value_name = "DIR", default_value = "./quire-data")]
+    pub data: PathBuf,
+    /// The roles to run; one node runs all four
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "coordinator,writer,reader,indexer")]
+    pub roles: Vec<Role>,
+    /// Where Flight SQL listens
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8815")]
+    pub flight_addr: String,
+    /// Where /healthz and /readyz listen
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8817")]
+    pub http_addr: String,
+    /// Kept for the Postgres wire; nothing listens there
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8816")]
+    pub pg_addr: String,
+    /// Names this node; nothing listens there
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8818")]
+    pub peer_addr: String,
+    /// Names this node, in place of --peer-addr
+    #[arg(long, value_name = "HOST:PORT")]
+    pub advertise_addr: Option<String>,
+    /// The default of the setting `durability`
+    #[arg(long, value_parser = ["sync", "async"], default_value = "sync")]
+    pub durability: String,
+    #[command(flatten)]
+    pub budget: Budget,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Role {
+    Coordinator,
+    Writer,
+    Reader,
+    Indexer,
+}
+
+#[derive(Args, Clone, Default)]
+pub struct Budget {
+    /// Such as 512MiB [default: half of the machine's or container's memory]
+    #[arg(long, value_name = "SIZE", value_parser = memory_size)]
+    pub memory_limit: Option<ByteSize>,
+    /// How much disk queries may spill to [default: 50GiB]
+    #[arg(long, value_name = "SIZE")]
+    pub spill_limit: Option<ByteSize>,
+}
+
+#[derive(Args, Default)]
+pub struct Connect {
+    /// The server; the password comes from QUIRE_PASSWORD [default: grpc://127.0.0.1:8815]
+    #[arg(long, value_name = "grpc://HOST:PORT", value_parser = url)]
+    pub url: Option<String>,
+    /// Run a node of its own on this folder, in place of connecting
+    #[arg(long, value_name = "DIR")]
+    pub data: Option<PathBuf>,
+    /// Who logs in
+    #[arg(long, value_name = "NAME", default_value = "root")]
+    pub user: String,
+    /// The namespace to start in
+    #[arg(long, value_name = "NAME")]
+    pub namespace: Option<String>,
+    /// The database to start in
+    #[arg(long, value_name = "NAME")]
+    pub database: Option<String>,
+    /// The branch to start in
+    #[arg(long, value_name = "NAME")]
+    pub branch: Option<String>,
+    #[command(flatten, next_help_heading = "With --data")]
+    pub budget: Budget,
+}
+
+#[derive(Args)]
+pub struct Sql {
+    /// Statements to run
+    #[arg(short, long, value_name = "TEXT", conflicts_with = "file", allow_hyphen_values = true)]
+    pub command: Option<String>,
+    /// A file of statements to run
+    #[arg(short, long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// A value for $NAME or $1, such as low=5 or city='"Oslo"'
+    #[arg(long, value_name = "NAME=JSON", value_parser = parameter)]
+    pub param: Vec<(String, String)>,
+    /// How rows are printed
+    #[arg(long, default_value = "table")]
+    pub format: Format,
+    #[command(flatten)]
+    pub connect: Connect,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Csv,
+    Jsonl,
+}
+
+#[derive(Args)]
+pub struct Load {
+    /// The files; - is standard input
+    #[arg(value_name = "FILE", required = true)]
+    pub files: Vec<PathBuf>,
+    /// The table
+    #[arg(long, value_name = "TABLE")]
+    pub into: String,
+    /// Create the table if it is missing, with types inferred from the whole of the files
+    #[arg(long)]
+    pub create: bool,
+    /// The primary key of the table that is created
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    pub key: Vec<String>,
+    /// Replace the records whose keys exist
+    #[arg(long)]
+    pub upsert: bool,
+    /// Text that means NULL, as an empty cell does
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub null: Option<String>,
+    /// One character, or `tab`
+    #[arg(long, value_name = "C", value_parser = delimiter)]
+    pub delimiter: Option<u8>,
+    /// Such as windows-1252 or shift_jis [default: UTF-8, or UTF-16 with a byte-order mark]
+    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    pub encoding: Option<&'static Encoding>,
+    /// dmy, mdy, or a pattern such as %d/%m/%Y
+    #[arg(long, value_name = "F")]
+    pub date_format: Option<DateFormat>,
+    /// point or comma
+    #[arg(long, value_name = "MARK")]
+    pub decimal_mark: Option<DecimalMark>,
+    /// The rows' _source [default: each row's file]
+    #[arg(long, value_name = "S")]
+    pub source: Option<String>,
+    /// The rows' _confidence, from 0 to 1
+    #[arg(long, value_name = "X", value_parser = confidence)]
+    pub confidence: Option<f64>,
+    #[command(flatten)]
+    pub connect: Connect,
+}
+
+/// Flags of features that are not built. To ignore one, say a certificate's, would promise what is not done.
+const NOT_BUILT: [&str; 13] = [
+    "object-store",
+    "coordinators",
+    "cluster-secret",
+    "lease",
+    "recover",
+    "cache-size",
+    "tls-cert",
+    "tls-key",
+    "tls-ca",
+    "oidc-issuer",
+    "oidc-audience",
+    "oidc-roles-claim",
+    "acl-budget",
+];
+
+fn memory_size(text: &str) -> Result<ByteSize, String> {
+    Some(text.parse()?).filter(|size| *size >= ByteSize::mib(64)).ok_or_else(|| "a node needs at least 64MiB".into())
+}
+
+fn url(text: &str) -> Result<String, &'static str> {
+    match text.split_once("://") {
+        Some(("grpc" | "grpc+tcp", _)) => Ok(text.into()),
+        Some(("grpc+tls", _)) => Err("[0A000] TLS is not supported yet"),
+        _ => Err("expected grpc://HOST:PORT"),
+    }
+}
+
+fn parameter(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=JSON")?;
+    let value = quire_model::convert::json::valid(value)
+        .ok_or("the value is not JSON; text needs double quotes, as in city='\"Oslo\"'")?;
+    Ok((name.trim_start_matches('$').into(), value.into()))
+}
+
+fn delimiter(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        [one] if !b"\"\r\n".contains(one) => Ok(*one),
+        _ => Err("expected one ASCII character other than a quote, or `tab`"),
+    }
+}
+
+fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
+    let known = |name: &str| Encoding::for_label_no_replacement(name.as_bytes());
+    known(name)
+        .or_else(|| known(&name.replace(['-', '_'], "")))
+        .ok_or("expected a name such as windows-1252, latin1 or utf-16le")
+}
+
+fn confidence(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("expected a number from 0 to 1")
+}
+
+/// Exits with 2 on wrong use.
+pub fn parse() -> Command {
+    let mut program = Program::command().mut_subcommands(|command| {
+        let unbuilt = NOT_BUILT.map(|flag| clap::Arg::new(flag).long(flag).num_args(0..=1).hide(true));
+        let command = if command.get_name() == "demo" { command } else { command.args(unbuilt) };
+        command.mut_args(|argument| {
+            match argument.get_long().map(|flag| format!("QUIRE_{}", flag.to_uppercase().replace('-', "_"))) {
+                Some(variable) => argument.env(variable).hide_env(true),
+                None => argument,
+            }
+        })
+    });
+    let first_look = program.clone().ignore_errors(true).try_get_matches().unwrap_or_default();
+    if let Ok(Some(path)) = first_look.try_get_one::<PathBuf>("config") {
+        let configured = std::fs::read_to_string(path)
+            .map_err(|cause| cause.to_string())
+            .and_then(|text| configured(program.clone(), &text));
+        program = configured.unwrap_or_else(|cause| {
+            program.error(ErrorKind::InvalidValue, format!("{}: {cause}", path.display())).exit()
+        });
+    }
+    let matches = program.get_matches_mut();
+    let given = matches.subcommand().map_or(&matches, |(_, given)| given);
+    if let Some(flag) = NOT_BUILT.into_iter().find(|flag| given.try_contains_id(flag).unwrap_or(false)) {
+        program.error(ErrorKind::UnknownArgument, format!("[0A000] --{flag} is not supported yet")).exit();
+    }
+    let mut command = Program::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit()).command;
+    if let Command::Sql(Sql { connect, .. }) | Command::Load(Load { connect, .. }) = &mut command {
+        choose_node(connect, given).unwrap_or_else(|cause| program.error(ErrorKind::ArgumentConflict, cause).exit());
+    }
+    command
+}
+
+/// A server's configuration may name both a folder and a URL; then the more specific source wins, or else the URL.
+fn choose_node(connect: &mut Connect, given: &ArgMatches) -> Result<(), &'static str> {
+    match (given.value_source("data"), given.value_source("url")) {
+        (Some(ValueSource::CommandLine), Some(ValueSource::CommandLine)) => {
+            return Err("give --url or --data, not both");
+        }
+        (data, url) if data > url => connect.url = None,
+        _ => connect.data = None,
+    }
+    Ok(())
+}
+
+/// The program with the file's values as its defaults.
+fn configured(mut program: clap::Command, text: &str) -> Result<clap::Command, String> {
+    let all = program.get_subcommands().flat_map(clap::Command::get_arguments);
+    let flags: Vec<_> = all.filter_map(|argument| argument.get_long().map(str::to_owned)).collect();
+    for (key, value) in text.parse::<toml::Table>().map_err(|cause| cause.to_string())? {
+        let flag = key.replace('_', "-");
+        if !flags.contains(&flag) {
+            return Err(format!("there is no setting {key:?}{}", suggestion(&flag, &flags)));
+        }
+        let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+        let values: Vec<_> =
+            items.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned)).collect();
+        let with_default = |argument: clap::Arg| match argument.get_action() {
+            _ if argument.get_long() != Some(&flag) => argument,
+            ArgAction::Append => argument.default_values(values.clone()),
+            _ => argument.required(false).default_value(values.join(",")),
+        };
+        program = program.mut_subcommands(|command| command.mut_args(with_default));
+    }
+    Ok(program)
+}

@@ -1,0 +1,231 @@
+//! The commands' Flight SQL client. With `--data` it talks to a node of its own, through the same door.
+
+use std::path::Path;
+
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{Schema, SchemaRef};
+use arrow::ipc::convert::try_schema_from_ipc_buffer;
+use arrow_flight::encode::FlightDataEncoderBuilder;
+use arrow_flight::error::FlightError;
+use arrow_flight::flight_service_client::FlightServiceClient;
+use arrow_flight::sql::client::{FlightSqlServiceClient, PreparedStatement};
+use arrow_flight::sql::{
+    CommandGetTables, CommandPreparedStatementUpdate, CommandStatementIngest, DoPutUpdateResult, ProstMessageExt,
+};
+use arrow_flight::{FlightData, FlightDescriptor, FlightInfo};
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use prost::Message;
+use quire_doors::flight::{ABORT, Flight, WINDOW_BYTES, refusal};
+use quire_model::{Code, Error, Result, error};
+use quire_reader::Rows;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::{Channel, Endpoint};
+
+use crate::arguments::Connect;
+use crate::node::{Node, Parts};
+
+const DEFAULT_URL: &str = "grpc://127.0.0.1:8815";
+const PROGRAM: &str = concat!("quire/", env!("CARGO_PKG_VERSION"));
+
+pub struct Client {
+    flight: FlightSqlServiceClient<Channel>,
+    own_node: Option<(Node, CancellationToken)>,
+}
+
+pub struct Answer {
+    pub rows: Rows,
+    pub access_path: String,
+}
+
+pub type Prepared = PreparedStatement<Channel>;
+
+impl Client {
+    pub async fn connect(to: &Connect) -> Result<Self> {
+        let mut client = match &to.data {
+            Some(data) => Self::on_folder(data, to).await?,
+            None => {
+                let password = std::env::var("QUIRE_PASSWORD");
+                let password = password.map_err(|_| {
+                    error!(WrongLogin, "set QUIRE_PASSWORD; a new server saves root's in root.password in its folder")
+                })?;
+                Self::log_in(to.url.as_deref().unwrap_or(DEFAULT_URL), &to.user, &password).await?
+            }
+        };
+        for (name, value) in [("namespace", &to.namespace), ("database", &to.database), ("branch", &to.branch)] {
+            if let Some(value) = value
+                && let Err(refusal) = client.set(name, value).await
+            {
+                client.close().await;
+                return Err(refusal);
+            }
+        }
+        Ok(client)
+    }
+
+    pub async fn log_in(url: &str, user: &str, password: &str) -> Result<Self> {
+        let mut client = Self::reach(url).await?;
+        client.flight.handshake(user, password).await.map_err(refusal)?;
+        Ok(client)
+    }
+
+    async fn reach(url: &str) -> Result<Self> {
+        let address = url.split_once("://").map_or(url, |(_, address)| address);
+        let endpoint =
+            Endpoint::from_shared(format!("http://{address}")).and_then(|endpoint| endpoint.user_agent(PROGRAM));
+        let channel = async {
+            endpoint?
+                .initial_stream_window_size(WINDOW_BYTES)
+                .initial_connection_window_size(2 * WINDOW_BYTES)
+                .connect()
+                .await
+        };
+        let channel = channel.await.map_err(|cause| {
+            error!(
+                Unavailable,
+                "cannot reach {url}: {}",
+                Error::cause_of(&cause).map_or(cause.to_string(), |cause| cause.message)
+            )
+        })?;
+        let flight = FlightSqlServiceClient::new_from_inner(
+            FlightServiceClient::new(channel).max_decoding_message_size(usize::MAX),
+        );
+        Ok(Self { flight, own_node: None })
+    }
+
+    async fn on_folder(data: &Path, to: &Connect) -> Result<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let (node, stop) =
+            (Node::start(Parts::in_folder(data, "embedded", &to.budget)?).await?, CancellationToken::new());
+        if node.reader.catalog().user(&to.user).is_none() {
+            node.stop(false).await;
+            return Err(error!(WrongLogin, "there is no such user"));
+        }
+        let (door, address) = (Flight::new(node.reader.clone()), listener.local_addr()?.to_string());
+        let token = door.trusted_token(&to.user, PROGRAM);
+        tokio::spawn(door.serve(listener, stop.clone()));
+        let mut client = Self::reach(&address).await?;
+        client.flight.set_token(token);
+        client.own_node = Some((node, stop));
+        Ok(client)
+    }
+
+    pub async fn close(mut self) {
+        // If the server does not hear this, the connection expires.
+        let _ = self.flight.do_action(arrow_flight::Action::new("CloseSession", "")).await;
+        if let Some((node, stop)) = self.own_node {
+            stop.cancel();
+            // A flush for each short command would leave many tiny segments.
+            node.stop(false).await;
+        }
+    }
+
+    pub async fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        self.run(&format!("SET {name} = '{}'", value.replace('\'', "''"))).await.map(drop)
+    }
+
+    pub async fn run(&mut self, statement: &str) -> Result<Answer> {
+        let info = self.flight.execute(statement.into(), None).await.map_err(refusal)?;
+        self.fetch(info).await
+    }
+
+    pub async fn prepare(&mut self, statement: &str) -> Result<Prepared> {
+        self.flight.prepare(statement.into(), None).await.map_err(refusal)
+    }
+
+    pub async fn run_prepared(&mut self, prepared: &mut Prepared, parameters: Option<RecordBatch>) -> Result<Answer> {
+        parameters.map(|parameters| prepared.set_parameters(parameters)).transpose().map_err(refusal)?;
+        let info = prepared.execute().await.map_err(refusal)?;
+        self.fetch(info).await
+    }
+
+    async fn fetch(&mut self, info: FlightInfo) -> Result<Answer> {
+        let batches = match info.endpoint.first().and_then(|endpoint| endpoint.ticket.clone()) {
+            Some(ticket) => self.flight.do_get(ticket).await.map_err(refusal)?.map_err(refusal).boxed(),
+            None => stream::empty().boxed(),
+        };
+        let rows = Rows { schema: try_schema_from_ipc_buffer(&info.schema)?.into(), batches };
+        Ok(Answer { rows, access_path: String::from_utf8_lossy(&info.app_metadata).into() })
+    }
+
+    /// The names of the database's tables and views, with their schemas.
+    pub async fn tables(&mut self) -> Result<Vec<(String, Schema)>> {
+        let request = CommandGetTables {
+            db_schema_filter_pattern: Some("public".into()),
+            include_schema: true,
+            ..Default::default()
+        };
+        let info = self.flight.get_tables(request).await.map_err(refusal)?;
+        let mut tables = Vec::new();
+        for batch in self.fetch(info).await?.rows.batches.try_collect::<Vec<_>>().await? {
+            for (name, schema) in batch["table_name"]
+                .as_string::<i32>()
+                .iter()
+                .flatten()
+                .zip(batch["table_schema"].as_binary::<i32>().iter().flatten())
+            {
+                tables.push((name.to_owned(), try_schema_from_ipc_buffer(schema)?));
+            }
+        }
+        Ok(tables)
+    }
+
+    /// Streams rows into a table, and returns how many it took. An error among the batches gives the upload up.
+    pub async fn ingest(
+        &mut self,
+        command: CommandStatementIngest,
+        schema: SchemaRef,
+        batches: impl Stream<Item = Result<RecordBatch>> + Send + 'static,
+    ) -> Result<u64> {
+        self.put(command.as_any().encode_to_vec(), schema, batches).await
+    }
+
+    /// Runs the prepared write that has this handle, with its parameters in the same call.
+    pub async fn update(&mut self, handle: &UpdateHandle, parameters: RecordBatch) -> Result<u64> {
+        self.put(handle.0.clone(), parameters.schema(), stream::iter([Ok(parameters)])).await
+    }
+
+    /// `arrow-flight` keeps its handles to itself, and spends a second call on the parameters of an update.
+    pub async fn prepare_update(&mut self, statement: &str) -> Result<UpdateHandle> {
+        use arrow_flight::sql::{ActionCreatePreparedStatementRequest, ActionCreatePreparedStatementResult, Any};
+        let request = ActionCreatePreparedStatementRequest { query: statement.into(), transaction_id: None }
+            .as_any()
+            .encode_to_vec();
+        let mut replies = self
+            .flight
+            .do_action(arrow_flight::Action::new("CreatePreparedStatement", request))
+            .await
+            .map_err(refusal)?;
+        let reply =
+            Any::decode(replies.message().await.map_err(refusal)?.unwrap_or_default().body).map_err(malformed)?;
+        let prepared_statement_handle =
+            reply.unpack::<ActionCreatePreparedStatementResult>()?.unwrap_or_default().prepared_statement_handle;
+        Ok(UpdateHandle(CommandPreparedStatementUpdate { prepared_statement_handle }.as_any().encode_to_vec()))
+    }
+
+    async fn put(
+        &mut self,
+        command: Vec<u8>,
+        schema: SchemaRef,
+        batches: impl Stream<Item = Result<RecordBatch>> + Send + 'static,
+    ) -> Result<u64> {
+        let encoder = FlightDataEncoderBuilder::new().with_flight_descriptor(Some(FlightDescriptor::new_cmd(command)));
+        let messages = encoder
+            .with_schema(schema)
+            .with_max_flight_data_size(usize::MAX)
+            .build(batches.map_err(|cause| FlightError::ExternalError(cause.into())));
+        let messages = messages.map(|message| message.unwrap_or_else(|_| FlightData::new().with_app_metadata(ABORT)));
+        let reply = async { self.flight.do_put(messages).await.map_err(refusal)?.message().await.map_err(refusal) };
+        let reply = reply.await.map_err(|cause| match cause.code {
+            Code::Unavailable => error!(OutcomeUnknown, "{}; the write took effect whole or not at all", cause.message),
+            _ => cause,
+        })?;
+        Ok(DoPutUpdateResult::decode(reply.unwrap_or_default().app_metadata).map_err(malformed)?.record_count as u64)
+    }
+}
+
+pub struct UpdateHandle(Vec<u8>);
+
+fn malformed(cause: prost::DecodeError) -> Error {
+    error!(Protocol, "the server's reply is malformed: {cause}")
+}

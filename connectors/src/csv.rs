@@ -1,0 +1,199 @@
+//! Cuts delimited text into cells, and knows the line on which each row starts.
+
+use std::io::BufRead;
+
+use csv_core::ReadRecordResult;
+use quire_model::names::shown;
+use quire_model::{Result, limits, refuse};
+
+use crate::cells::{CHUNK_BYTES, CHUNK_ROWS, Cell, Chunk, Chunks, Kind, MAX_ROW_BYTES};
+use crate::header::Header;
+use crate::source::{not_utf8, unreadable};
+
+/// Room for many empty columns beside the real ones, as spreadsheets write them.
+const MAX_CELLS: usize = 20 * limits::FIELDS;
+
+pub(crate) struct Records<R> {
+    text: R,
+    parser: csv_core::Reader,
+    /// The cells of the records since the last clear, end to end, and how much of that is in use.
+    bytes: Vec<u8>,
+    used: usize,
+    /// Where each cell of the last record ends, from the record's start.
+    ends: Vec<usize>,
+    line: u64,
+    after_return: bool,
+}
+
+pub(crate) struct Record {
+    pub line: u64,
+    pub follows_empty_line: bool,
+    start: usize,
+    cells: usize,
+}
+
+impl<R: BufRead> Records<R> {
+    pub fn new(text: R, delimiter: u8) -> Self {
+        let parser = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
+        Self { text, parser, bytes: vec![0; 64 << 10], used: 0, ends: vec![0; MAX_CELLS], line: 1, after_return: false }
+    }
+
+    /// Counts the line ends of any of the three kinds in the next bytes, and moves past them.
+    fn consume(&mut self, count: usize) -> Result<()> {
+        let consumed = &self.text.fill_buf().map_err(unreadable)?[..count];
+        let follows_return =
+            |at: usize| at.checked_sub(1).map_or(self.after_return, |before| consumed[before] == b'\r');
+        self.line += memchr::memchr2_iter(b'\r', b'\n', consumed)
+            .filter(|at| consumed[*at] == b'\r' || !follows_return(*at))
+            .count() as u64;
+        self.after_return = consumed.last().map_or(self.after_return, |last| *last == b'\r');
+        self.text.consume(count);
+        Ok(())
+    }
+
+    pub fn next(&mut self) -> Result<Option<Record>> {
+        let previous_line = self.line;
+        loop {
+            match self.text.fill_buf().map_err(unreadable)? {
+                [] => return Ok(None),
+                [b'\r' | b'\n', ..] => self.consume(1)?,
+                _ => break,
+            }
+        }
+        let mut record =
+            Record { line: self.line, follows_empty_line: self.line > previous_line, start: self.used, cells: 0 };
+        loop {
+            let input = self.text.fill_buf().map_err(unreadable)?;
+            // At the end the parser would close an open quote silently. A line end closes only a whole record.
+            let (is_end, input) = (input.is_empty(), if input.is_empty() { b"\n" } else { input });
+            let (outcome, read, written, cells) =
+                self.parser.read_record(input, &mut self.bytes[self.used..], &mut self.ends[record.cells..]);
+            (self.used, record.cells) = (self.used + written, record.cells + cells);
+            self.consume(if is_end { 0 } else { read })?;
+            match outcome {
+                ReadRecordResult::Record | ReadRecordResult::End => return Ok(Some(record)),
+                _ if self.used - record.start > MAX_ROW_BYTES => {
+                    refuse!(
+                        Limit,
+                        "line {}: the row is longer than {} MiB; is a quote left open?",
+                        record.line,
+                        MAX_ROW_BYTES >> 20
+                    )
+                }
+                ReadRecordResult::OutputFull => self.bytes.resize(2 * self.bytes.len(), 0),
+                ReadRecordResult::OutputEndsFull => {
+                    refuse!(TooManyFields, "line {} has more than {MAX_CELLS} cells", record.line)
+                }
+                ReadRecordResult::InputEmpty if is_end => {
+                    let open = &self.bytes
+                        [record.start + record.cells.checked_sub(1).map_or(0, |last| self.ends[last])..self.used];
+                    refuse!(
+                        BadFile,
+                        "line {}: the quote before {} is never closed",
+                        record.line,
+                        shown(&String::from_utf8_lossy(&open[..open.len().min(40)]))
+                    )
+                }
+                ReadRecordResult::InputEmpty => {}
+            }
+        }
+    }
+
+    /// Where each cell of the latest record lies.
+    fn spans(&self, record: &Record) -> impl Iterator<Item = (usize, usize)> + Clone {
+        self.ends[..record.cells]
+            .iter()
+            .scan(record.start, |start, end| Some((std::mem::replace(start, record.start + end), record.start + end)))
+    }
+
+    pub fn cells(&self, record: &Record) -> impl Iterator<Item = &[u8]> + Clone {
+        self.spans(record).map(|(start, end)| &self.bytes[start..end])
+    }
+}
+
+pub(crate) struct Csv<'a, R> {
+    records: Records<R>,
+    header: &'a Header,
+    null: &'a [u8],
+}
+
+impl<'a, R: BufRead> Csv<'a, R> {
+    pub fn new(text: R, header: &'a Header, null: Option<&'a str>) -> Self {
+        Self { records: Records::new(text, header.delimiter), header, null: null.unwrap_or_default().as_bytes() }
+    }
+
+    fn add(&self, record: &Record, chunk: &mut Chunk) -> Result<()> {
+        let places = &self.header.places;
+        let misfit = |cell: &[u8]| shown(&String::from_utf8_lossy(cell));
+        if record.cells < places.len() {
+            let last = self.records.cells(record).last().unwrap_or_default();
+            refuse!(
+                BadFile,
+                "line {} ends after {} of {} cells, at {}",
+                record.line,
+                record.cells,
+                places.len(),
+                misfit(last)
+            );
+        }
+        for (place, (start, end)) in self.records.spans(record).enumerate() {
+            let cell = &self.records.bytes[start..end];
+            match places.get(place) {
+                Some(Some(column)) => {
+                    let kind = if cell.is_empty() || cell == self.null { Kind::Null } else { Kind::Bare };
+                    chunk.columns[*column].push(Cell { start: start as u32, end: end as u32, kind });
+                }
+                _ if cell.trim_ascii().is_empty() => {}
+                _ => refuse!(
+                    BadFile,
+                    "line {}: cell {} holds {}, but the header names no column there",
+                    record.line,
+                    place + 1,
+                    misfit(cell)
+                ),
+            }
+        }
+        chunk.lines.push(record.line);
+        Ok(())
+    }
+}
+
+impl<R: BufRead> Chunks for Csv<'_, R> {
+    fn next_chunk(&mut self) -> Result<Option<Chunk>> {
+        let column = || Vec::with_capacity(CHUNK_ROWS.min(CHUNK_BYTES / 4 / self.header.names.len().max(1)));
+        let mut chunk = Chunk { columns: self.header.names.iter().map(|_| column()).collect(), ..Chunk::default() };
+        self.records.used = 0;
+        while chunk.lines.len() < CHUNK_ROWS
+            && self.records.used + 4 * chunk.lines.len() * chunk.columns.len() < CHUNK_BYTES
+        {
+            let Some(record) = self.records.next()? else { break };
+            if record.line <= self.header.line
+                || self.records.bytes[record.start..self.records.used].trim_ascii().is_empty()
+            {
+                self.records.used = record.start;
+            } else {
+                self.add(&record, &mut chunk)?;
+            }
+        }
+        // A delimiter is dropped from between cells, so the halves of a broken character could have met.
+        let text = &self.records.bytes[..self.records.used];
+        let cells = || chunk.columns.iter().flat_map(|column| column.iter().zip(&chunk.lines));
+        let is_whole = |text: &&str| {
+            text.is_ascii()
+                || cells().all(|(cell, _)| {
+                    text.is_char_boundary(cell.start as usize) && text.is_char_boundary(cell.end as usize)
+                })
+        };
+        let Some(whole) = str::from_utf8(text).ok().filter(is_whole) else {
+            let broken =
+                cells().filter(|(cell, _)| str::from_utf8(&text[cell.start as usize..cell.end as usize]).is_err());
+            return Err(not_utf8(broken.map(|(_, line)| *line).min().unwrap_or(self.records.line)));
+        };
+        chunk.text = whole.into();
+        Ok((!chunk.lines.is_empty()).then_some(chunk))
+    }
+
+    fn names(&self) -> &[String] {
+        &self.header.names
+    }
+}

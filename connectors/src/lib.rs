@@ -1,0 +1,41 @@
+//! Reads files as people save them, and gives Arrow batches with the types of the table that they go into.
+//!
+//! Nothing is guessed silently: a value that could be read two ways is refused, with its line and the flag that
+//! settles it.
+
+mod cells;
+mod columns;
+mod csv;
+mod dates;
+mod header;
+mod json;
+mod load;
+mod numbers;
+mod source;
+mod survey;
+
+use std::sync::Arc;
+
+pub use columns::Target;
+pub use dates::DateFormat;
+pub use encoding_rs::Encoding;
+pub use load::{Load, Places};
+pub use numbers::DecimalMark;
+
+/// What the user has said about the files. Whatever is `None` is worked out from them.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// Text that means NULL, as an empty cell does.
+    pub null: Option<String>,
+    pub delimiter: Option<u8>,
+    pub encoding: Option<&'static Encoding>,
+    pub date_format: Option<DateFormat>,
+    pub decimal_mark: Option<DecimalMark>,
+    pub progress: Option<Arc<dyn Progress>>,
+}
+
+/// Hears how far a pass over the files has come, in their bytes on disk.
+pub trait Progress: Send + Sync {
+    fn start(&self, pass: &'static str, bytes: u64);
+    fn advance(&self, bytes: u64);
+}

@@ -1,0 +1,162 @@
+//! Statements, prepared or not, and their results.
+//!
+//! With a token, a handle names something that the connection holds. Without one it carries everything, so that the
+//! next call works on any reader.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use arrow_flight::sql::Command;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use prost::Message;
+use quire_model::{Result, ipc, refuse};
+use quire_proto::flight_handle::Kind;
+use quire_proto::{FlightHandle, FlightStatement};
+use quire_reader::syntax::{Parsed, Statement};
+use quire_reader::{Outcome, Reader, Request, Rows};
+use tokio_util::sync::CancellationToken;
+
+use super::service::decoded;
+use super::sessions::{Bound, Caller};
+
+pub(super) struct Calls<'a> {
+    pub reader: &'a Reader,
+    pub caller: Caller,
+}
+
+fn handle(kind: Kind) -> Bytes {
+    FlightHandle { kind: Some(kind) }.encode_to_vec().into()
+}
+
+fn kind(handle: Bytes) -> Result<Option<Kind>> {
+    Ok(decoded::<FlightHandle>(handle)?.kind)
+}
+
+fn carrying(Bound { statement, parameters }: Bound) -> Result<Bytes> {
+    let parameters = parameters.map(|rows| ipc::encode(&rows.schema(), &[rows])).transpose()?.unwrap_or_default();
+    Ok(handle(Kind::Statement(FlightStatement { sql: statement.text.clone(), parameters })))
+}
+
+impl Calls<'_> {
+    fn is_connected(&self) -> bool {
+        self.caller.token.is_some()
+    }
+
+    pub fn parsed(&self, text: &str, transaction: Option<Bytes>) -> Result<Bound> {
+        if transaction.is_some_and(|id| !id.is_empty()) {
+            refuse!(NotSupported, "transactions are not supported yet");
+        }
+        Ok(Bound { statement: self.reader.parse(text)?, parameters: None })
+    }
+
+    /// The statement that the command runs, or the command itself if it runs none.
+    pub fn statement_of(&self, command: Command) -> Result<Result<Bound, Command>> {
+        match command {
+            Command::CommandStatementQuery(query) => self.parsed(&query.query, query.transaction_id).map(Ok),
+            Command::CommandPreparedStatementQuery(query) => self.prepared(query.prepared_statement_handle).map(Ok),
+            other => Ok(Err(other)),
+        }
+    }
+
+    pub async fn describe(&self, statement: &Parsed) -> Result<(SchemaRef, SchemaRef)> {
+        self.reader.describe(&self.caller.session.connection, statement, &self.caller.settings).await
+    }
+
+    pub fn prepare(&self, statement: Arc<Parsed>) -> Result<Bytes> {
+        match self.is_connected() {
+            true => Ok(handle(Kind::Held(self.caller.session.prepare(statement)?))),
+            false => carrying(Bound { statement, parameters: None }),
+        }
+    }
+
+    pub fn prepared(&self, handle: Bytes) -> Result<Bound> {
+        match kind(handle)? {
+            Some(Kind::Held(id)) => self.caller.session.prepared(id, |bound| bound.clone()),
+            Some(Kind::Statement(FlightStatement { sql, parameters })) => {
+                let parameters = (!parameters.is_empty()).then(|| ipc::decode(parameters)).transpose()?;
+                Ok(Bound { parameters: parameters.and_then(|(_, mut rows)| rows.pop()), ..self.parsed(&sql, None)? })
+            }
+            _ => refuse!(UnknownHandle, "the handle is not a statement's"),
+        }
+    }
+
+    /// Returns the handle to use from now on.
+    pub fn bind(&self, handle: Bytes, parameters: Option<RecordBatch>) -> Result<Bytes> {
+        match kind(handle.clone())? {
+            Some(Kind::Held(id)) => {
+                self.caller.session.prepared(id, |bound| bound.parameters = parameters).map(|()| handle)
+            }
+            _ => carrying(Bound { parameters, ..self.prepared(handle)? }),
+        }
+    }
+
+    pub fn close(&self, handle: Bytes) -> Result<()> {
+        if let Some(Kind::Held(id)) = kind(handle)? {
+            self.caller.session.close_prepared(id);
+        }
+        Ok(())
+    }
+
+    async fn execute(
+        &self,
+        Bound { statement, parameters }: Bound,
+        rows: Option<Rows>,
+        cancel: CancellationToken,
+    ) -> Result<Outcome> {
+        if !self.is_connected() && matches!(statement.statement, Statement::Set { .. }) {
+            refuse!(
+                NotSupported,
+                "without a handshake a setting would not outlast this call; send an x-quire-… header"
+            );
+        }
+        let request = Request { statement, parameters, rows, settings: self.caller.settings.clone(), cancel };
+        self.reader.execute(&self.caller.session.connection, request).await
+    }
+
+    /// Runs a statement to its end, and returns how many rows it changed.
+    pub async fn update(&self, bound: Bound, rows: Option<Rows>) -> Result<u64> {
+        let mut outcome = self.execute(bound, rows, CancellationToken::new()).await?;
+        while outcome.rows.batches.try_next().await?.is_some() {}
+        Ok(outcome.count.unwrap_or(0))
+    }
+
+    /// Makes a write take effect, or plans a query. Returns the result's schema, its handle, and the access path.
+    pub async fn start(&self, bound: Bound) -> Result<(SchemaRef, Option<Bytes>, String)> {
+        let cancel = CancellationToken::new();
+        let Outcome { rows, access_path, .. } = self.execute(bound.clone(), None, cancel.clone()).await?;
+        let (is_query, may_be_large) = match &bound.statement.statement {
+            Statement::Query(_) | Statement::Explain { .. } => (true, true),
+            Statement::Write(write) => (false, write.returning.is_some()),
+            other => (false, matches!(other, Statement::Info(_))),
+        };
+        let schema = rows.schema.clone();
+        let handle = match self.is_connected() {
+            _ if schema.fields().is_empty() && !is_query => None,
+            true if may_be_large => Some(handle(Kind::Held(self.caller.session.hold(rows, cancel)))),
+            false if is_query => Some(carrying(bound)?),
+            _ => Some(handle(Kind::Result(ipc::encode(&schema, &rows.batches.try_collect::<Vec<_>>().await?)?))),
+        };
+        Ok((schema, handle, access_path))
+    }
+
+    pub async fn fetch(&self, handle: Bytes) -> Result<Rows> {
+        match kind(handle.clone())? {
+            Some(Kind::Held(id)) => self.caller.session.fetch(id),
+            Some(Kind::Result(result)) => {
+                ipc::decode(result).map(|(schema, rows)| Rows { schema, batches: stream::iter(rows).map(Ok).boxed() })
+            }
+            _ => match self.prepared(handle)? {
+                query if matches!(query.statement.statement, Statement::Query(_) | Statement::Explain { .. }) => {
+                    Ok(self.execute(query, None, CancellationToken::new()).await?.rows)
+                }
+                _ => refuse!(UnknownHandle, "the ticket is not a query's"),
+            },
+        }
+    }
+
+    pub fn cancel(&self, handle: Bytes) -> Result<bool> {
+        Ok(matches!(kind(handle)?, Some(Kind::Held(id)) if self.caller.session.cancel(id)))
+    }
+}

@@ -1,0 +1,4 @@
+//! The wire protocols. A door only translates: it finds the caller, calls the reader, and encodes what comes back.
+
+pub mod flight;
+pub mod health;
