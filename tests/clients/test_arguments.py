@@ -1,0 +1,76 @@
+"""Where a flag's value comes from, and what the exit status means."""
+
+import socket
+
+import pytest
+
+from program import Node
+
+
+def test_a_flag_beats_its_variable_which_beats_the_file(quire):
+    (quire.folder / "quire.toml").write_text('format = "csv"')
+    query = ["sql", "--config=quire.toml", "-c", "SELECT 1 AS n"]
+    assert quire(*query) == "n\n1\n"
+    assert quire.having(QUIRE_FORMAT="jsonl")(*query) == '{"n":1}\n'
+    assert quire.having(QUIRE_FORMAT="jsonl")(*query, "--format=csv") == "n\n1\n"
+
+
+def test_one_file_configures_a_node_and_its_clients(program):
+    (program.folder / "quire.toml").write_text('data = "kept"\ndurability = "async"\nmemory-limit = "256MiB"')
+    with Node(program.having(QUIRE_CONFIG="quire.toml")) as node:
+        assert node.start().quire.records("SHOW durability") == [{"durability": "async"}]
+    assert (program.folder / "kept/wal").is_dir() and not node.data.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [('durabilty = "sync"', '"durability"'), ('memory-limit = "lots"', "lots"), ("data = ", "quire.toml")],
+)
+def test_a_bad_configuration_is_wrong_use(program, text, named):
+    (program.folder / "quire.toml").write_text(text)
+    assert named in program.refusal("serve", "--config=quire.toml", status=2)
+    assert not (program.folder / "quire-data").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "",
+        "sereve",
+        "serve --durability=never",
+        "serve --config=missing.toml",
+        "serve --tls-cert=cert.pem",
+        "sql --format=xml",
+        "sql -c FLUSH -f script.sql",
+        "sql --param n=unquoted",
+        "load rows.csv",
+        "load rows.csv --into=t --confidence=2",
+        "load rows.csv --into=t --encoding=morse",
+    ],
+)
+def test_wrong_use_exits_2(quire, line):
+    assert quire.refusal(*line.split(), status=2)
+
+
+@pytest.mark.parametrize(
+    ("line", "named"),
+    [
+        ("sql -c SELEKT", "[42601]"),
+        ("sql -c FLUSH --database=nowhere", "nowhere"),
+        ("sql -f missing.sql", "missing.sql"),
+        ("load missing.csv --into=t --create", "missing.csv"),
+    ],
+)
+def test_a_refusal_exits_1(quire, line, named):
+    assert named in quire.refusal(*line.split())
+
+
+def test_a_missing_password_is_asked_for_by_its_variable(quire):
+    assert "QUIRE_PASSWORD" in quire.having(QUIRE_PASSWORD=None).refusal("sql", "-c", "SELECT 1")
+
+
+def test_a_server_that_is_not_there_is_named(quire):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"grpc://127.0.0.1:{deaf.getsockname()[1]}"
+        assert url in quire.refusal("sql", "--url", url, "-c", "SELECT 1")

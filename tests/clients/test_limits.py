@@ -1,0 +1,76 @@
+"""Each stated limit can be reached, and one step past it is a refusal of class 54."""
+
+import pyarrow as pa
+import pytest
+from adbc_driver_flightsql import DatabaseOptions
+
+from client import refused
+
+MIB = 1 << 20
+
+
+def statement_bytes(db, size):
+    db.run("SELECT 1 --".ljust(size, "x"))
+
+
+def value_bytes(db, size):
+    db.ingest(f"t{size}", pa.table({"v": [b"x" * size]}))
+    assert len(db.value(f"SELECT v FROM t{size}")) == size
+
+
+def fields(db, count):
+    db.run(f"DEFINE TABLE t{count} ({', '.join(f'f{n} int' for n in range(count))})")
+    assert db.table(f"SELECT * FROM t{count}").num_columns == count
+
+
+def dimensions(db, count):
+    db.run(f"DEFINE TABLE t{count} (v vector({count}))")
+    assert db.value(f"INSERT INTO t{count} VALUES ($1) RETURNING v", ([0.5] * count,)) == [0.5] * count
+
+
+def nested_brackets(db, levels):
+    assert db.value(f"SELECT {'(' * levels}1{')' * levels}") == 1
+
+
+def nested_queries(db, levels):
+    assert db.value(f"{'SELECT n FROM (' * levels}SELECT 1 AS n{')' * levels}") == 1
+
+
+def nested_json(db, levels):
+    db.run("DEFINE TABLE IF NOT EXISTS t (v json)")
+    db.table("INSERT INTO t VALUES ($1)", ("[" * levels + "]" * levels,))
+
+
+LIMITS = {
+    statement_bytes: 16 * MIB,
+    value_bytes: 64 * MIB,
+    fields: 1_000,
+    dimensions: 16_000,
+    nested_brackets: 128,
+    nested_queries: 128,
+    nested_json: 128,
+}
+
+
+@pytest.mark.parametrize("use", LIMITS)
+def test_a_limit_is_exact(connect, use):
+    db = connect(options={DatabaseOptions.WITH_MAX_MSG_SIZE.value: str(128 * MIB)})
+    use(db, LIMITS[use])
+    with refused("54"):
+        use(db, LIMITS[use] + 1)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "SELECT " + "(" * 50_000,
+        "SELECT 1" + " + 1" * 50_000,
+        "SELECT " + "NOT " * 50_000 + "true",
+        "SELECT 1" + " UNION ALL SELECT 1" * 10_000,
+    ],
+    ids=["brackets", "sum", "negation", "union"],
+)
+def test_a_statement_deep_enough_to_overflow_a_stack_is_refused(db, sql):
+    with refused("54"):
+        db.run(sql)
+    assert db.value("SELECT 1") == 1

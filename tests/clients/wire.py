@@ -1,0 +1,45 @@
+"""Flight SQL calls that ADBC does not expose, sent through pyarrow's plain Flight client."""
+
+from pyarrow import flight
+
+from client import basic
+from program import PASSWORD
+
+
+def field(number, contents):
+    """One length-delimited protobuf field."""
+    length, prefix = len(contents), bytearray([number << 3 | 2])
+    while length > 127:
+        prefix.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*prefix, length]) + contents
+
+
+def command(name, body=b""):
+    kind = f"type.googleapis.com/arrow.flight.protocol.sql.{name}"
+    return flight.FlightDescriptor.for_command(field(1, kind.encode()) + field(2, body))
+
+
+class Wire:
+    def __init__(self, url, database, handshake=True):
+        self.flight = flight.connect(url)
+        login = (b"authorization", basic().encode())
+        if handshake:
+            login = self.flight.authenticate_basic_token("root", PASSWORD)
+        self.options = flight.FlightCallOptions(headers=[login, (b"x-quire-database", database.encode())])
+
+    def info(self, name, body=b""):
+        return self.flight.get_flight_info(command(name, body), self.options)
+
+    def start(self, sql):
+        return self.info("CommandStatementQuery", field(1, sql.encode()))
+
+    def stream(self, info):
+        return self.flight.do_get(info.endpoints[0].ticket, self.options)
+
+    def cancel(self, info):
+        list(self.flight.do_action(("CancelFlightInfo", field(1, info.serialize())), self.options))
+
+    def append(self, table, schema):
+        """Opens a bulk ingest, and returns its writer."""
+        return self.flight.do_put(command("CommandStatementIngest", field(2, table.encode())), schema, self.options)[0]
