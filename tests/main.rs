@@ -1,1 +1,9 @@
+//! Whole nodes in this process, on a simulated machine. `clients/` holds the tests of the built binary.
 
+mod concurrency;
+mod faults;
+mod machine;
+mod model;
+mod node;
+mod scripts;
+mod writer;

@@ -148,6 +148,12 @@ impl Node {
                 .define(Definition { put, principal: ROOT.into(), time: clock.now().0, ..Definition::default() })
                 .await?;
         }
+        let (based_on, drop) = (catalog.current().version, catalog.current().unnamed_tables());
+        if !drop.is_empty() {
+            let interrupted =
+                Definition { based_on, drop, principal: ROOT.into(), time: clock.now().0, ..Definition::default() };
+            coordinator.define(interrupted).await?;
+        }
         // A quarter for the cache and half for statements. The rest is for tails, queues and the allocator.
         let files = Files::new(objects.clone(), memory_bytes / 4);
         let engine = Engine::new(

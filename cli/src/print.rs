@@ -58,6 +58,8 @@ pub async fn print(Answer { mut rows, access_path }: Answer, format: Format, sta
                 }
             }
         }
+        // Rows that are always ready would keep Ctrl-C from being seen.
+        tokio::task::yield_now().await;
         next = rows.batches.try_next().await?;
     }
     if format == Format::Table {

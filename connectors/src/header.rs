@@ -1,5 +1,7 @@
 //! Finds a delimited file's delimiter and its header, which may stand under a title.
 
+use std::cmp::Reverse;
+
 use csv_nose::Sniffer;
 use quire_model::convert::text;
 use quire_model::names::shown;
@@ -62,12 +64,11 @@ pub(crate) fn find(sample: &[u8], given: Option<u8>, target: &Target) -> Result<
         .filter(|found| USUAL_DELIMITERS.contains(found));
     let mut readings: Vec<_> = sniffed.into_iter().chain(USUAL_DELIMITERS).map(read).collect();
     // A header that is the table's own says more than the shape of the rows, and several columns more than one.
+    // Under the wrong delimiter the true header looks like a title, so the earliest header wins.
     let merit = |reading: &Result<(Header, bool)>| {
-        reading
-            .as_ref()
-            .ok()
-            .filter(|(_, is_sound)| *is_sound)
-            .map(|(header, _)| (header.names.iter().all(|name| target.declares(name)), header.names.len() > 1))
+        reading.as_ref().ok().filter(|(_, is_sound)| *is_sound).map(|(header, _)| {
+            (header.names.iter().all(|name| target.declares(name)), header.names.len() > 1, Reverse(header.line))
+        })
     };
     let best = (0..readings.len()).rev().max_by_key(|place| merit(&readings[*place])).unwrap_or(0);
     Ok(readings.swap_remove(best)?.0)

@@ -9,7 +9,7 @@ use crate::output::shown_name;
 
 /// DataFusion's errors are mostly sentences. The first of these words that one holds decides its code.
 const WORDS: &[(&str, Code)] = &[
-    ("Invalid function", Code::UnknownFunction),
+    
     ("No function matches", Code::UnknownFunction),
     ("Failed to coerce arguments", Code::UnknownFunction),
     ("Cannot coerce", Code::UnknownFunction),
@@ -90,8 +90,17 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
             }
         },
         DataFusionError::Collection(causes) if !causes.is_empty() => refusal(&causes[0]),
+        DataFusionError::NotImplemented(cause) if cause.starts_with("Physical plan does not support") => {
+            error!(NotSupported, "this form of subquery is not supported; write it as a join")
+        }
         DataFusionError::NotImplemented(cause) => error!(NotSupported, "{}", tidied(cause)),
         DataFusionError::ResourcesExhausted(cause) => error!(OutOfMemory, "out of memory: {cause}"),
+        DataFusionError::Plan(cause) if cause.starts_with("Invalid function") => {
+            // DataFusion quotes the name, and then the nearest that it has, however far that is.
+            let mut names = cause.split('\'').skip(1).step_by(2);
+            let name = names.next().unwrap_or_default();
+            error!(UnknownFunction, "function {} does not exist{}", shown(name), suggestion(name, names))
+        }
         DataFusionError::Plan(cause) => by_words(cause, Code::BadStatement),
         DataFusionError::Execution(cause) => by_words(cause, Code::BadValue),
         other => by_words(&other.message(), Code::Internal),

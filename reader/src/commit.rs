@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use quire_model::catalog::UNNAMED;
 use quire_model::names::shown;
 use quire_model::{Code, CommitId, Result, TableId, error, refuse};
-use quire_proto::{CommitReply, CommitRequest, Refusal, TakeTurnRequest};
+use quire_proto::{CommitReply, CommitRequest, Entry, Refusal, TakeTurnRequest};
 use quire_query::define::{self, Proposal};
 use quire_query::syntax::{Action, Fill, IfExists, OnConflict, Source, Write};
 use quire_query::write::{self, Prepared, Settled};
@@ -118,7 +119,7 @@ impl Call<'_> {
                 .or(write::query_rows(&scope, fill).await?)
                 .ok_or_else(|| error!(Protocol, "the load came with no rows"))?;
             let table = existing.clone().map_or_else(|| write::table_for(fill, &rows).map(Arc::new), Ok)?;
-            let prepared = write::fill(&scope, &table, rows, fill.upserts).await?;
+            let prepared = write::fill(&scope, fill, &table, rows).await?;
             let settled = prepared.settle(&scope).await?;
             Ok((prepared, settled))
         };
@@ -126,21 +127,26 @@ impl Call<'_> {
         if existing.is_some() {
             return self.commit_made(scope, &mut prepared, settled).await;
         }
-        // Only now that its rows are known to be good does the table come to exist.
+        self.create(scope, prepared, settled, fill.if_exists == IfExists::Replace).await
+    }
+
+    /// Defines the table with no name, commits its rows, and only then names it. So a crash or a refusal on the way
+    /// leaves no empty table, and does not cost the table that it replaces.
+    async fn create(&self, scope: Scope, mut prepared: Prepared, settled: Settled, replaces: bool) -> Result<Outcome> {
         let _alone = self.reader.defining.lock().await;
         let defined = self.scope().await?;
         if defined.branch()?.id != scope.branch()?.id {
             refuse!(Conflict, "the database was replaced while the rows were being written");
         }
-        let proposal = define::new_table(&defined, prepared.table(), fill.if_exists == IfExists::Replace)?;
-        let entries = proposal.put.clone();
-        self.send(&defined, proposal).await?;
-        let settled = prepared.give_table(settled, TableId(entries[0].id), defined.catalog.version + 1);
-        let outcome = self.commit_made(scope, &mut prepared, settled).await;
-        if outcome.as_ref().is_err_and(|refusal| refusal.code != Code::OutcomeUnknown) {
-            self.send(&self.scope().await?, Proposal { drop: entries, put: Vec::new() }).await?;
-        }
-        outcome
+        let named = define::new_table(&defined, prepared.table(), replaces)?;
+        let unnamed = vec![Entry { name: UNNAMED.into(), ..named.put[0].clone() }];
+        self.send(&defined, Proposal { drop: defined.catalog.unnamed_tables(), put: unnamed.clone() }).await?;
+        let mut settled = prepared.give_table(settled, TableId(unnamed[0].id), defined.catalog.version + 1);
+        // The name is durable at once, so the rows must be too.
+        settled.request.asynchronous = false;
+        let outcome = self.commit_made(scope, &mut prepared, settled).await?;
+        self.send(&self.scope().await?, named).await?;
+        Ok(outcome)
     }
 
     async fn commit_made(&self, mut scope: Scope, prepared: &mut Prepared, mut settled: Settled) -> Result<Outcome> {

@@ -28,8 +28,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::interrupt::Interrupt;
 
-/// About how much memory the tokens and trees of a statement take, for each byte of its text.
-const PARSED_BYTES_PER_BYTE: usize = 100;
+
 
 pub struct Reader {
     engine: Arc<Engine>,
@@ -115,7 +114,7 @@ impl Reader {
     pub fn parse(&self, text: &str) -> Result<Arc<Parsed>> {
         let is_within_limit = text.len() <= quire_model::limits::STATEMENT_BYTES;
         let _memory =
-            is_within_limit.then(|| self.engine.reserve("parsing", text.len() * PARSED_BYTES_PER_BYTE)).transpose()?;
+            is_within_limit.then(|| self.engine.reserve("parsing", syntax::memory_to_parse(text))).transpose()?;
         syntax::parse(text).map(Arc::new)
     }
 

@@ -77,14 +77,14 @@ impl Flusher {
             let commits: Vec<_> = tail.between(CommitId(0), durable).map(|commit| commit.encoded.clone()).collect();
             (Manifest { next_frame, ..tail.manifest.as_ref().clone() }, commits)
         };
-        if commits.is_empty() {
-            return Ok(());
-        }
+        
         let Context { coordinator, catalog, files, limits, .. } = self.context.as_ref();
         let (branch, catalog) = (BranchId(placement.branch), catalog.current());
         let exists = |table: TableId| catalog.table_with(branch, table).is_some();
-        let commits =
-            commits.into_iter().map(|commit| Commit::decode(commit).map_err(|cause| error!(Internal, "{cause}")));
+        if commits.is_empty() && manifest.tables.keys().all(|table| exists(TableId(*table))) {
+            return Ok(());
+        }
+        let commits = commits.into_iter().map(|commit| Commit::decode(commit).map_err(|cause| error!(Internal, "{cause}")));
         let mut staging = Staging::new(files.clone(), branch, Epoch(placement.epoch));
         let (manifest, file) = quire_store::flush(manifest, commits, exists, limits.sizes, &mut staging).await?;
 

@@ -13,6 +13,8 @@ use crate::{BranchId, Code, Error, Result, Table, TableId, error};
 pub const DEFAULT: &str = "default";
 pub const MAIN: &str = "main";
 pub const ROOT: &str = "root";
+/// The name of a table that is being filled, and that no statement can see yet.
+pub const UNNAMED: &str = "";
 /// The parent of namespaces and users.
 pub const CLUSTER: u64 = 0;
 
@@ -101,7 +103,9 @@ impl Catalog {
                 Kind::Table(table) => {
                     let table = Arc::new(Table::from_entry(entry, table)?);
                     catalog.tables.insert((branch, table.id), table.clone());
-                    catalog.relations.entry(branch).or_default().insert(name, Relation::Table(table));
+                    if name != UNNAMED {
+                        catalog.relations.entry(branch).or_default().insert(name, Relation::Table(table));
+                    }
                 }
                 Kind::View(view) => {
                     let view = Arc::new(View { id: TableId(entry.id), name: name.clone(), stored: view.clone() });
@@ -184,6 +188,14 @@ impl Catalog {
             Relation::Table(table) => Ok(table),
             Relation::View(_) => Err(Error::new(Code::WrongKind, format!("{} is a view, not a table", shown(name)))),
         }
+    }
+
+    /// The entries of the tables that have no name yet, enough to drop them by.
+    pub fn unnamed_tables(&self) -> Vec<proto::Entry> {
+        let unnamed = self.tables.iter().filter(|(_, table)| table.name == UNNAMED);
+        unnamed
+            .map(|((branch, table), _)| proto::Entry { parent: branch.0, id: table.0, ..Default::default() })
+            .collect()
     }
 
     pub fn table_with(&self, branch: BranchId, id: TableId) -> Option<&Arc<Table>> {

@@ -84,6 +84,11 @@ impl Type {
         }
     }
 
+    /// The `n` of a spelling such as `varchar(n)`.
+    pub fn max_chars(spelling: &str) -> Option<u32> {
+        spelling.split(['(', ')']).nth(1).filter(|_| Self::parse(spelling) == Ok(Self::String))?.parse().ok()
+    }
+
     fn decimal(precision: u64, scale: u64) -> Result<Self> {
         if !(1..=38).contains(&precision) || scale > precision {
             refuse!(

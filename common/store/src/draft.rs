@@ -55,6 +55,8 @@ impl Draft {
                     writer.write(rows, &mut self.staging).await?;
                 }
             }
+            // Input that is always ready must not keep a time-out, or other statements, waiting.
+            tokio::task::yield_now().await;
         }
         Ok(())
     }

@@ -24,10 +24,12 @@ const DIVIDEND_SCALE: i8 = 12;
 pub(super) fn conform_plan(scope: &Scope, plan: LogicalPlan) -> Planned<LogicalPlan> {
     let conformed = plan.transform_up_with_subqueries(|plan| {
         let (schema, names) = (merge_schema(&plan.inputs()), NamePreserver::new(&plan));
-        let plan = plan.map_expressions(|expr| {
+        let named = |expr: Expr| {
             let name = names.save(&expr);
             Ok(conform(scope, expr, &schema)?.update_data(|expr| name.restore(expr)))
-        })?;
+        };
+        // Each member of a grouping set is an output of its own.
+        let plan = plan.map_expressions(|expr| if matches!(expr, Expr::GroupingSet(_)) { expr.map_children(named) } else { named(expr) })?;
         aggregates::conform(plan.data.recompute_schema()?, &schema).map(Transformed::yes)
     });
     Ok(conformed?.data)
@@ -38,10 +40,10 @@ pub(super) fn conform(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<T
         Ok(Transformed::yes(match expr {
             Expr::Placeholder(ref parameter) => match &scope.parameters {
                 Some(row) => {
-                    let values = parameter.id[1..].parse().ok().and_then(|number: usize| row.columns().get(number - 1));
-                    let values = values
-                        .ok_or_else(|| carried(error!(UnknownParameter, "there is no parameter {}", parameter.id)))?;
-                    lit(ScalarValue::try_from_array(values, 0)?)
+                    let place = parameter.id[1..].parse().ok().map(|number: usize| number - 1).filter(|place| *place < row.num_columns());
+                    let place = place.ok_or_else(|| carried(error!(UnknownParameter, "there is no parameter {}", parameter.id)))?;
+                    let value = lit(ScalarValue::try_from_array(row.column(place), 0)?);
+                    if Type::of(row.schema_ref().field(place)) == Ok(Type::Json) { Cast::of(value, Type::Json) } else { value }
                 }
                 None => expr,
             },
@@ -82,6 +84,10 @@ fn function(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
         let is_plain = !matches!(cast.to, Type::String | Type::Json | Type::Uuid | Type::List(_) | Type::Vector(_));
         if is_plain && type_of(value, schema) == cast.to.arrow() {
             return Ok(call.args.remove(0));
+        }
+        // A written half rounds away from zero, where a float's rounds to even.
+        if let (Type::Int, Some((_, exact))) = (&cast.to, written_number(value)) {
+            return Ok(Cast::of(Cast::of(call.args.remove(0), exact), Type::Int));
         }
     }
     if ["coalesce", "nullif", "greatest", "least", "nvl"].contains(&call.name()) {
@@ -124,8 +130,8 @@ pub(super) fn binary(mut left: Expr, operator: Operator, mut right: Expr, schema
         (a, _, b) if a.is_integer() && b.is_integer() => {
             binary_expr(as_int(left, schema), operator, as_int(right, schema))
         }
-        (a, Divide, b) if a.is_numeric() && b.is_numeric() && (a.is_floating() || b.is_floating()) => {
-            Checked::of(left, Divide, right, DataType::Float64)
+        (a, Divide | Modulo, b) if a.is_numeric() && b.is_numeric() && (a.is_floating() || b.is_floating()) => {
+            Checked::of(left, operator, right, DataType::Float64)
         }
         (a, Divide, b)
             if a.is_numeric() && b.is_numeric() && scale(&a) < DIVIDEND_SCALE && scale(&b) < DIVIDEND_SCALE =>

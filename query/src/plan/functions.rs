@@ -144,6 +144,7 @@ impl ScalarUDFImpl for Checked {
             Operator::Plus => "add",
             Operator::Minus => "subtract",
             Operator::Multiply => "multiply",
+            Operator::Modulo => "remainder",
             _ => "divide",
         }
     }
@@ -165,6 +166,7 @@ impl ScalarUDFImpl for Checked {
                 Operator::Plus => numeric::add,
                 Operator::Minus => numeric::sub,
                 Operator::Multiply => numeric::mul,
+                Operator::Modulo => numeric::rem,
                 _ => numeric::div,
             };
             let outcome = kernel(datum(&operands[0]).as_ref(), datum(&operands[1]).as_ref())?;

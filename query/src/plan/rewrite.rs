@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
+use arrow::array::AsArray;
 use datafusion::sql::sqlparser::ast::{
     self, BinaryOperator, CastKind, ExcludeSelectItem, Expr, FunctionArg, FunctionArgExpr, FunctionArgumentList,
     FunctionArguments, JoinConstraint, JoinOperator, ObjectName, Query, Select, SelectItem,
@@ -10,6 +11,7 @@ use datafusion::sql::sqlparser::ast::{
     WildcardAdditionalOptions,
 };
 use quire_model::catalog::Relation;
+use quire_model::convert::text;
 use quire_model::{Code, Error, Field, Result, SystemField, Type, limits, refuse};
 
 use super::functions::{CAST_PREFIX, exact_decimal};
@@ -94,7 +96,13 @@ impl Rewriter<'_> {
             SetExpr::Select(select) if select.into.is_some() => {
                 refuse!(NotSupported, "write CREATE TABLE … AS, not SELECT … INTO")
             }
-            SetExpr::Select(select) => self.hide_from_wildcards(select),
+            SetExpr::Select(select) => {
+                if select.flavor == ast::SelectFlavor::FromFirstNoSelect {
+                    (select.flavor, select.projection) =
+                        (ast::SelectFlavor::Standard, vec![SelectItem::Wildcard(Default::default())]);
+                }
+                self.hide_from_wildcards(select)
+            }
             SetExpr::SetOperation { left, right, .. } => self.body(left).and_then(|()| self.body(right)),
             SetExpr::Query(_) | SetExpr::Values(_) => Ok(()),
             _ => refuse!(NotSupported, "a query cannot hold a write"),
@@ -263,7 +271,11 @@ fn expression(expr: &mut Expr) -> Result<()> {
     match expr {
         Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr: value, data_type, .. } => {
             if let Some(to) = own_type(data_type)? {
+                let chars = Type::max_chars(&data_type.to_string());
                 *expr = cast(taken(value), &to);
+                if let Some(chars) = chars {
+                    *expr = call("left", vec![taken(expr), Expr::value(Value::Number(chars.to_string(), false))]);
+                }
             }
         }
         Expr::TypedString(typed) => {
@@ -285,6 +297,13 @@ fn expression(expr: &mut Expr) -> Result<()> {
         Expr::BinaryOp { left, op: BinaryOperator::Arrow, right } => {
             *expr = cast(call("json_get_json", vec![taken(left), taken(right)]), &Type::Json);
         }
+        Expr::BinaryOp { left, op: op @ (BinaryOperator::HashArrow | BinaryOperator::HashLongArrow), right } => {
+            let arguments = std::iter::once(taken(left)).chain(json_path(right)?).collect();
+            *expr = match op {
+                BinaryOperator::HashArrow => cast(call("json_get_json", arguments), &Type::Json),
+                _ => call("json_as_text", arguments),
+            };
+        }
         // To DataFusion `^` is exclusive or.
         Expr::BinaryOp { left, op: BinaryOperator::PGExp, right } => {
             *expr = call("power", vec![cast(taken(left), &Type::Float), cast(taken(right), &Type::Float)]);
@@ -292,6 +311,20 @@ fn expression(expr: &mut Expr) -> Result<()> {
         _ => {}
     }
     Ok(())
+}
+
+/// The steps of a path such as `'{tags,0}'`. A number steps into an array.
+fn json_path(path: &Expr) -> Result<Vec<Expr>> {
+    let Expr::Value(ast::ValueWithSpan { value: Value::SingleQuotedString(path), .. }) = path else {
+        refuse!(NotSupported, "#> and #>> take a literal path, such as '{{a,0}}'");
+    };
+    let steps =
+        text::column([Some(path.as_str())].into_iter(), &Type::List(Type::String.into()))?.as_list::<i32>().value(0);
+    let step = |step: Option<&str>| match step {
+        Some(index) if index.parse::<u32>().is_ok() => Value::Number(index.into(), false),
+        step => step.map_or(Value::Null, |name| Value::SingleQuotedString(name.into())),
+    };
+    Ok(steps.as_string::<i32>().iter().map(step).map(Expr::value).collect())
 }
 
 /// Whether this is what the digits of the least `int` have become, being one too many without their sign.

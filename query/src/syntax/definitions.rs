@@ -173,9 +173,7 @@ fn field(parser: &mut Parser, name: String, if_not_exists: bool) -> Result<Alter
     let written = if serial { DataType::Int(None) } else { parser.parse_data_type().refused()? };
     let spelling = written.to_string();
     let mut field = Field { serial, not_null: serial, ..Field::new(FieldId(0), &name, Type::parse(&spelling)?) };
-    if field.ty == Type::String {
-        field.max_chars = spelling.split(['(', ')']).nth(1).and_then(|chars| chars.parse().ok());
-    }
+    field.max_chars = Type::max_chars(&spelling);
     let mut constraints = Vec::new();
     loop {
         let constraint = take(parser, "CONSTRAINT").then(|| next_name(parser)).transpose()?;

@@ -14,7 +14,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use quire_model::catalog::Level;
 use quire_model::names::shown;
 use quire_model::{Field, Result, limits, refuse};
-pub use tokens::{Script, split};
+pub use tokens::{Script, memory_to_parse, split};
 
 use crate::errors::Refused;
 

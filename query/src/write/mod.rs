@@ -111,9 +111,30 @@ pub fn table_for(fill: &Fill, rows: &Rows) -> Result<Table> {
 }
 
 /// Prepares to write rows whose columns are named as the table's fields.
-pub async fn fill(scope: &Scope, table: &Arc<Table>, rows: Rows, upserts: bool) -> Result<Prepared> {
+pub async fn fill(scope: &Scope, fill: &Fill, table: &Arc<Table>, rows: Rows) -> Result<Prepared> {
     let inputs = Input::all(table, rows.schema.fields().iter().map(|column| shown_name(column.name())))?;
-    let on_conflict = if upserts { OnConflict::Replace } else { OnConflict::Refuse };
+    let key: Vec<_> = table.fields_with(&table.key).collect();
+    let names: Vec<_> = key.iter().map(|field| field.name.as_str()).collect();
+    let is_asked_for = |name: &&str| fill.key.iter().any(|asked| asked.to_lowercase() == name.to_lowercase());
+    if !fill.key.is_empty() && (fill.key.len() != key.len() || !names.iter().all(is_asked_for)) {
+        refuse!(
+            BadReference,
+            "the key of table {} is ({}), not ({})",
+            shown(&table.name),
+            names.join(", "),
+            fill.key.join(", ")
+        );
+    }
+    if fill.upserts
+        && key.iter().any(|field| field.is_generated_key() && !inputs.iter().any(|input| input.is(field.id)))
+    {
+        refuse!(
+            BadReference,
+            "an upsert needs a key: table {} has none but _id, and the rows do not give that",
+            shown(&table.name)
+        );
+    }
+    let on_conflict = if fill.upserts { OnConflict::Replace } else { OnConflict::Refuse };
     Ok(Prepared { tables: vec![insert(scope, table, &table.name, inputs, rows, &on_conflict).await?], returning: None })
 }
 

@@ -111,6 +111,7 @@ fn number(cell: &Expr, ty: &Type) -> Option<String> {
     };
     let Value::Number(digits, _) = &literal.value else { return None };
     let reads = match ty {
+        Type::Int if digits.contains('.') => return Some(text::decimal(&format!("{sign}{digits}"), 0)?.to_string()),
         Type::Int => digits.bytes().all(|byte| byte.is_ascii_digit()),
         Type::Float | Type::Decimal { .. } | Type::String => !digits.contains('_'),
         _ => false,

@@ -133,8 +133,12 @@ fn check_bounds(array: &ArrayRef) -> Result<()> {
         }
         _ if array.get_buffer_memory_size() <= limits::VALUE_BYTES => None,
         _ => {
-            let is_large = |&row: &usize| crate::ipc::array_weight(&array.slice(row, 1)) > limits::VALUE_BYTES + 32;
-            (0..array.len()).find(is_large).map(|row| (row, too_large()))
+            let bytes = |row: usize| match array.data_type() {
+                DataType::Utf8View => array.as_string_view().value(row).len(),
+                DataType::Binary => array.as_binary::<i32>().value(row).len(),
+                _ => crate::ipc::array_weight(&array.slice(row, 1)),
+            };
+            (0..array.len()).find(|row| array.is_valid(*row) && bytes(*row) > limits::VALUE_BYTES).map(|row| (row, too_large()))
         }
     };
     fault.map_or(Ok(()), |(row, error)| Err(error.at_row(row)))

@@ -1,0 +1,136 @@
+//! Starts a node on a simulated machine, and runs statements on it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use quire_cli::node::{Node, Parts};
+use quire_model::Result;
+use quire_model::convert::value_text;
+use quire_reader::{Connection, Reader, Request};
+use quire_store::Sizes;
+use quire_writer::Limits;
+use tempfile::TempDir;
+
+use crate::machine::Machine;
+
+const MEMORY_BYTES: usize = 1 << 30;
+
+/// Runs a test on threads with a node's stack.
+pub fn run(test: impl Future<Output = ()> + Send + 'static) {
+    let runtime = quire_cli::node::runtime().unwrap();
+    runtime.block_on(runtime.spawn(test)).unwrap();
+}
+
+/// Printed, so that a failure can be repeated with `QUIRE_TEST_SEED`.
+pub fn seed() -> u64 {
+    let seed = std::env::var("QUIRE_TEST_SEED").map_or(1, |seed| seed.parse().unwrap());
+    println!("QUIRE_TEST_SEED={seed}");
+    seed
+}
+
+pub fn usual_limits() -> Limits {
+    Limits::within(MEMORY_BYTES)
+}
+
+/// Limits under which a few rows are a large write, fill a segment, and outgrow a WAL file.
+pub fn tiny_limits() -> Limits {
+    let sizes =
+        Sizes { wal_write_bytes: 200, group_rows: 3, group_bytes: 150, segment_rows: 7, ..usual_limits().sizes };
+    Limits { wal_file_bytes: 4 << 10, recent_keys: 8, sizes, ..usual_limits() }
+}
+
+pub async fn eventually(mut holds: impl FnMut() -> bool) {
+    let wait = async {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), wait).await.expect("it never came to hold");
+}
+
+pub struct Running {
+    pub node: Node,
+    machine: Machine,
+    limits: Limits,
+    _spill: TempDir,
+}
+
+impl Running {
+    pub async fn start(machine: &Machine, limits: Limits) -> Result<Self> {
+        let spill = tempfile::tempdir().unwrap();
+        let parts = Parts {
+            name: "test".into(),
+            raft: machine.handle("raft"),
+            wal: machine.handle("wal"),
+            objects: machine.handle(""),
+            clock: machine.handle(""),
+            memory_bytes: MEMORY_BYTES,
+            limits,
+            raft_snapshot_every: 6,
+            spill_folder: spill.path().into(),
+            spill_bytes: 1 << 30,
+            defaults: Default::default(),
+            root_password: Box::new(|| Ok("unused".into())),
+            lock: None,
+        };
+        Ok(Self { node: Node::start(parts).await?, machine: machine.clone(), limits, _spill: spill })
+    }
+
+    pub fn connect(&self) -> Client {
+        Client {
+            reader: self.node.reader.clone(),
+            connection: Arc::new(self.node.reader.trust("root", "test", "test")),
+        }
+    }
+
+    pub async fn cut_power(self) {
+        self.machine.cut_power();
+        self.node.stop(false).await;
+    }
+
+    /// Cuts the power, and starts again.
+    pub async fn crash(self) -> Self {
+        let (machine, limits) = (self.machine.clone(), self.limits);
+        self.cut_power().await;
+        Self::start(&machine, limits).await.unwrap()
+    }
+}
+
+#[derive(Clone)]
+pub struct Client {
+    reader: Arc<Reader>,
+    connection: Arc<Connection>,
+}
+
+impl Client {
+    /// The names of the result's columns, and its rows.
+    pub async fn table(&self, statement: &str) -> Result<(Vec<String>, Vec<Vec<String>>)> {
+        let result = self.reader.execute(&self.connection, Request::new(self.reader.parse(statement)?)).await?.rows;
+        let mut rows = Vec::new();
+        for batch in result.batches.try_collect::<Vec<_>>().await? {
+            rows.extend(
+                (0..batch.num_rows()).map(|row| batch.columns().iter().map(|column| value_text(column, row)).collect()),
+            );
+        }
+        Ok((result.schema.fields().iter().map(|field| field.name().clone()).collect(), rows))
+    }
+
+    /// Each row as its values with spaces between.
+    pub async fn attempt(&self, statement: &str) -> Result<Vec<String>> {
+        Ok(self.table(statement).await?.1.into_iter().map(|row| row.join(" ")).collect())
+    }
+
+    /// Runs statements that must succeed, and returns the last one's rows.
+    pub async fn run(&self, script: &str) -> Vec<String> {
+        let mut rows = Vec::new();
+        for statement in script.split(';') {
+            rows = self.attempt(statement).await.unwrap_or_else(|refusal| panic!("{statement}: {refusal}"));
+        }
+        rows
+    }
+
+    pub async fn refusal(&self, statement: &str) -> &'static str {
+        self.attempt(statement).await.expect_err(statement).code.sqlstate()
+    }
+}
