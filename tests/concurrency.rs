@@ -127,3 +127,14 @@ fn no_row_slips_past_a_constraint_that_is_being_added() {
         }
     });
 }
+
+#[test]
+fn statements_that_race_to_create_a_table_all_succeed() {
+    run(async {
+        let node = Running::start(&Machine::new(), usual_limits()).await.unwrap();
+        let outcomes =
+            race(&node, 6, 1, |_, _| "CREATE TABLE IF NOT EXISTS t AS SELECT * FROM range(500)".into()).await;
+        assert!(outcomes.iter().all(Result::is_ok), "{outcomes:?}");
+        assert_eq!(node.connect().run("SELECT count(*) FROM t").await, ["500"]);
+    });
+}

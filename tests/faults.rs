@@ -134,7 +134,7 @@ fn a_full_disk_refuses_writes_loses_nothing_and_recovers_when_there_is_room() {
             for statement in ["INSERT INTO t VALUES (1)", "INSERT INTO t SELECT * FROM range(100)", "FLUSH"] {
                 assert_eq!(db.refusal(statement).await, "53100", "{statement}");
             }
-            let wide = format!("DEFINE TABLE wide (s string DEFAULT '{}')", "x".repeat(100_000));
+            let wide = format!("DEFINE TABLE wide (s string DEFAULT '{}')", "x".repeat(300_000));
             assert_eq!(db.refusal(&wide).await, "53100");
             assert_eq!(db.run("SELECT count(*) FROM t").await, [acknowledged.to_string()]);
             machine.state.lock().is_full = false;

@@ -31,12 +31,14 @@ pub struct State {
     files: BTreeMap<String, (Vec<u8>, Vec<Write>)>,
     pub objects: BTreeMap<String, Bytes>,
     pub calls: u64,
+    /// Of branches' WALs, and not of Raft's log.
     pub syncs: u64,
     pub object_bytes_read: u64,
     /// Strikes the call with this number.
     pub fault: Option<(u64, Fault)>,
     /// No file can be made, and no object put.
     pub is_full: bool,
+    pub fails_syncs: bool,
     pub clock: i64,
     /// Handles from before the last power cut are dead.
     boot: u64,
@@ -169,7 +171,10 @@ impl DiskFile for OpenFile {
     fn sync(&mut self) -> io::Result<()> {
         drop(futures::executor::block_on(self.0.machine.stall.read()));
         self.0.call(false, |state| {
-            state.syncs += 1;
+            if state.fails_syncs {
+                return Err(io::Error::other("an injected fault"));
+            }
+            state.syncs += u64::from(self.0.root == "wal");
             let (contents, unsynced) = state.files.get_mut(&self.1).ok_or(io::ErrorKind::NotFound)?;
             unsynced.drain(..).for_each(|write| apply(contents, &write));
             Ok(())

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use quire_writer::Limits;
 
-use crate::machine::{Fault, Machine};
+use crate::machine::Machine;
 use crate::node::{Client, Running, eventually, run, tiny_limits, usual_limits};
 
 async fn with_table(machine: &Machine, limits: Limits) -> (Running, Client) {
@@ -64,8 +64,7 @@ fn a_failed_fsync_stops_the_writer() {
     run(async {
         let machine = Machine::new();
         let (node, db) = with_table(&machine, usual_limits()).await;
-        let calls = machine.state.lock().calls;
-        machine.state.lock().fault = Some((calls + 2, Fault::Refused));
+        machine.state.lock().fails_syncs = true;
         assert_eq!(db.refusal("INSERT INTO t (k) VALUES (1)").await, "40003");
         assert!(node.node.failed().await.message.contains(".wal"));
         assert_eq!(db.refusal("INSERT INTO t (k) VALUES (2)").await, "57P03");
@@ -138,16 +137,51 @@ fn a_read_by_key_and_a_narrow_scan_leave_most_segments_unread() {
 }
 
 #[test]
+fn a_unique_value_is_checked_without_reading_the_rows() {
+    run(async {
+        let machine = Machine::new();
+        let (node, db) = with_table(&machine, tiny_limits()).await;
+        db.run("ALTER TABLE t ADD UNIQUE (s); INSERT INTO t SELECT value, value::string FROM range(40); FLUSH").await;
+        let node = node.crash().await;
+        machine.state.lock().objects.retain(|path, _| !path.ends_with(".parquet"));
+        node.connect().run("INSERT INTO t VALUES (40, '40')").await;
+        assert_eq!(node.connect().refusal("INSERT INTO t VALUES (41, '7')").await, "23505");
+    });
+}
+
+#[test]
 fn the_next_start_deletes_the_files_of_dropped_tables_and_databases() {
     run(async {
         let machine = Machine::new();
         let (node, db) = with_table(&machine, usual_limits()).await;
-        db.run("INSERT INTO t (k) VALUES (1); CREATE TABLE gone AS SELECT 1 AS n; FLUSH; DROP TABLE gone; FLUSH").await;
+        db.run("INSERT INTO t (k) VALUES (1); CREATE TABLE gone AS SELECT 1 AS n; FLUSH; DROP TABLE gone").await;
         db.run("DEFINE DATABASE d; USE DATABASE d; CREATE TABLE u AS SELECT 1 AS n; FLUSH; RESET ALL; DROP DATABASE d")
             .await;
         assert_eq!(machine.count(".parquet"), 3);
         let node = node.crash().await;
         assert_eq!((machine.count(".parquet"), machine.count(".manifest"), machine.count(".wal")), (1, 1, 2));
         assert_eq!(node.connect().run("SELECT k FROM t").await, ["1"]);
+    });
+}
+
+#[test]
+fn a_definition_waits_for_the_async_commits_that_it_was_checked_against() {
+    run(async {
+        let (node, db) = with_table(&Machine::new(), usual_limits()).await;
+        db.run("INSERT INTO t VALUES (1, 'a'), (2, 'a'); SET durability = 'async'").await;
+        db.run("DELETE FROM t WHERE k = 2; ALTER TABLE t ADD UNIQUE (s)").await;
+        assert_eq!(node.crash().await.connect().run("SELECT k FROM t").await, ["1"]);
+    });
+}
+
+#[test]
+fn a_wal_that_is_lost_before_the_first_flush_is_damage() {
+    run(async {
+        let machine = Machine::new();
+        let (node, db) = with_table(&machine, usual_limits()).await;
+        db.run("INSERT INTO t (k) VALUES (1)").await;
+        node.cut_power().await;
+        machine.lose_folder("wal");
+        assert_eq!(Running::start(&machine, usual_limits()).await.err().unwrap().code.sqlstate(), "XX001");
     });
 }

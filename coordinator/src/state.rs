@@ -42,7 +42,7 @@ impl State {
                 if placement.epoch != published.epoch {
                     refuse!(Unavailable, "epoch {} has been replaced by epoch {}", published.epoch, placement.epoch);
                 }
-                placement.manifest = published.manifest;
+                *placement = published;
                 Ok(placement.clone())
             }
         }

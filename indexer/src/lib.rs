@@ -30,7 +30,7 @@ impl Indexer {
         for (branch, mut files) in branches.into_iter().filter(|(branch, _)| branch.0 < catalog.next_id) {
             if catalog.has_branch(branch) {
                 let snapshot = BranchCopy::new(branch, self.writer.clone()).snapshot().await?;
-                let used: HashSet<_> = snapshot.paths().collect();
+                let used: HashSet<_> = snapshot.paths(|table| catalog.table_with(branch, table).is_some()).collect();
                 files.retain(|(epoch, path)| *epoch < snapshot.epoch && !used.contains(path.as_str()));
             }
             for (_, path) in files {

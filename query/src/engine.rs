@@ -7,6 +7,7 @@ use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
 use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer, MemoryReservation};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::logical_expr::planner::ExprPlanner;
 use datafusion::prelude::SessionConfig;
 use quire_model::{Clock, Result};
 use quire_store::{Files, Sizes};
@@ -15,6 +16,7 @@ use crate::errors::Refused;
 
 pub struct Engine {
     pub(crate) state: SessionState,
+    pub(crate) planners: Vec<Arc<dyn ExprPlanner>>,
     pub files: Files,
     pub(crate) sizes: Sizes,
     pub clock: Arc<dyn Clock>,
@@ -43,9 +45,10 @@ impl Engine {
             .with_config(config)
             .with_runtime_env(runtime.build_arc().refused()?)
             .with_default_features()
+            .with_physical_optimizer_rule(Arc::new(crate::plan::YieldingJoins))
             .build();
         datafusion_functions_json::register_all(&mut state).refused()?;
-        Ok(Self { state, files, sizes, clock })
+        Ok(Self { planners: crate::plan::planners(&state), state, files, sizes, clock })
     }
 
     /// Takes bytes from the statements' shared memory until the result is dropped, or refuses with `53200`.

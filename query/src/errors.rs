@@ -9,7 +9,10 @@ use crate::output::shown_name;
 
 /// DataFusion's errors are mostly sentences. The first of these words that one holds decides its code.
 const WORDS: &[(&str, Code)] = &[
-    
+    ("LIMIT must be", Code::BadLimit),
+    ("OFFSET must be", Code::BadOffset),
+    ("column out of bounds", Code::BadReference),
+    ("Cannot find column with position", Code::BadReference),
     ("No function matches", Code::UnknownFunction),
     ("Failed to coerce arguments", Code::UnknownFunction),
     ("Cannot coerce", Code::UnknownFunction),
@@ -67,7 +70,20 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
         let code = WORDS.iter().find(|(words, _)| text.contains(words)).map_or(otherwise, |(_, code)| *code);
         Error::new(code, tidied(text))
     };
+    // The libraries draw a pattern's fault over several lines, and say it in the last.
+    let whole = cause.find_root().to_string();
+    if whole.contains("regex parse error") || whole.contains("Regular expression did not compile") {
+        let fault = whole.lines().rev().find_map(|line| line.strip_prefix("error: "));
+        return error!(BadRegex, "invalid regular expression: {}", fault.unwrap_or("it cannot be compiled"));
+    }
     match cause.find_root() {
+        DataFusionError::ArrowError(..) if whole.contains("overflow on") => by_words(&whole, Code::OutOfRange),
+        DataFusionError::NotImplemented(_) if whole.contains("logical expression WindowFunction") => {
+            error!(Windowing, "a window function belongs in the outputs or in ORDER BY; filter on it from a subquery")
+        }
+        DataFusionError::Plan(_) if whole.contains("._version") && whole.contains("GROUP BY") => {
+            error!(Grouping, "a write cannot hold an aggregate outside a subquery")
+        }
         DataFusionError::ArrowError(cause, _) => cause.as_ref().into(),
         DataFusionError::SQL(cause, _) => syntax(cause),
         DataFusionError::SchemaError(cause, _) => match cause.as_ref() {
@@ -109,5 +125,5 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
 
 /// The first line, without the marks that keep output names distinct.
 fn tidied(text: &str) -> String {
-    text.lines().next().unwrap_or_default().replace(crate::output::DISTINCT_MARK, "#")
+    text.lines().next().unwrap_or_default().replace("Internal error: ", "").replace(crate::output::DISTINCT_MARK, "#")
 }

@@ -109,7 +109,8 @@ pub(crate) fn system_table(scope: &Scope, name: &str) -> Result<RecordBatch> {
         for part in branch.snapshot.table(table.id).parts() {
             rows.extend(
                 part.files()
-                    .map(|[file, _]| (&table.name, file.path.clone(), i64::from(part.row_count), file.bytes as i64)),
+                    .first()
+                    .map(|file| (&table.name, file.path.clone(), i64::from(part.row_count), file.bytes as i64)),
             );
         }
     }

@@ -25,6 +25,10 @@ struct Contest {
     turn: Option<HeldTurn>,
 }
 
+fn nothing_written() -> Result<Outcome> {
+    Ok(Outcome { count: Some(0), ..Outcome::of(write::summary(0, None)?) })
+}
+
 impl Call<'_> {
     pub(crate) async fn write(&self, write: &Write) -> Result<Outcome> {
         let runs_once = match &write.action {
@@ -75,7 +79,8 @@ impl Call<'_> {
         settled: Settled,
         contest: &mut Contest,
     ) -> Result<Option<Outcome>> {
-        let request = CommitRequest { turn: contest.turn.as_ref().map(|turn| turn.id), ..settled.request.clone() };
+        let (turn, patience_ms) = (contest.turn.as_ref().map(|turn| turn.id), self.interrupt.millis_left());
+        let request = CommitRequest { turn, patience_ms, ..settled.request.clone() };
         let is_refused = |reply: &Result<CommitReply, Refusal>| {
             reply.as_ref().is_err_and(|refusal| refusal.sqlstate != Code::OutcomeUnknown.sqlstate())
         };
@@ -110,7 +115,7 @@ impl Call<'_> {
         let scope = self.scope().await?;
         let existing = match (scope.catalog.table(scope.branch()?.id, &fill.table), fill.if_exists) {
             (Err(unknown), _) if unknown.code == Code::UnknownTable && fill.creates => None,
-            (_, IfExists::Skip) => return Ok(Outcome { count: Some(0), ..Outcome::of(write::summary(0, None)?) }),
+            (_, IfExists::Skip) => return nothing_written(),
             (_, IfExists::Refuse) if fill.creates => refuse!(Exists, "table {} exists already", shown(&fill.table)),
             (found, if_exists) => Some(found?.clone()).filter(|_| if_exists == IfExists::Append),
         };
@@ -127,25 +132,42 @@ impl Call<'_> {
         if existing.is_some() {
             return self.commit_made(scope, &mut prepared, settled).await;
         }
-        self.create(scope, prepared, settled, fill.if_exists == IfExists::Replace).await
+        self.create(scope, prepared, settled, fill.if_exists).await
     }
 
     /// Defines the table with no name, commits its rows, and only then names it. So a crash or a refusal on the way
     /// leaves no empty table, and does not cost the table that it replaces.
-    async fn create(&self, scope: Scope, mut prepared: Prepared, settled: Settled, replaces: bool) -> Result<Outcome> {
-        let _alone = self.reader.defining.lock().await;
+    async fn create(
+        &self,
+        scope: Scope,
+        mut prepared: Prepared,
+        settled: Settled,
+        if_exists: IfExists,
+    ) -> Result<Outcome> {
+        let alone = self.reader.defining.lock().await;
         let defined = self.scope().await?;
         if defined.branch()?.id != scope.branch()?.id {
             refuse!(Conflict, "the database was replaced while the rows were being written");
         }
-        let named = define::new_table(&defined, prepared.table(), replaces)?;
+        // Another statement may have made the table meanwhile.
+        match (defined.catalog.table(defined.branch()?.id, &prepared.table().name), if_exists) {
+            (Ok(_), IfExists::Skip) => return nothing_written(),
+            (Ok(table), IfExists::Append) if table.stored() == prepared.table().stored() => {
+                drop(alone);
+                prepared.give_table(settled, table.id, table.defined_at);
+                let settled = self.interrupt.guard(prepared.settle(&defined)).await?;
+                return self.commit_made(defined, &mut prepared, settled).await;
+            }
+            _ => {}
+        }
+        let named = define::new_table(&defined, prepared.table(), if_exists == IfExists::Replace)?;
         let unnamed = vec![Entry { name: UNNAMED.into(), ..named.put[0].clone() }];
-        self.send(&defined, Proposal { drop: defined.catalog.unnamed_tables(), put: unnamed.clone() }).await?;
+        self.send(&defined, Proposal { drop: defined.catalog.unnamed_tables(), put: unnamed.clone() }, None).await?;
         let mut settled = prepared.give_table(settled, TableId(unnamed[0].id), defined.catalog.version + 1);
         // The name is durable at once, so the rows must be too.
         settled.request.asynchronous = false;
         let outcome = self.commit_made(scope, &mut prepared, settled).await?;
-        self.send(&self.scope().await?, named).await?;
+        self.send(&self.scope().await?, named, None).await?;
         Ok(outcome)
     }
 

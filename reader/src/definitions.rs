@@ -2,7 +2,7 @@
 
 use quire_model::catalog::Level;
 use quire_model::{BranchId, Code, Result};
-use quire_proto::TakeTurnRequest;
+use quire_proto::{SyncRequest, TakeTurnRequest};
 use quire_query::Scope;
 use quire_query::define::{self, Proposal};
 use quire_query::syntax::Definition;
@@ -24,24 +24,32 @@ impl Call<'_> {
                 let scope = self.scope().await?;
                 Ok((define::propose(&scope, definition).await?, scope, turn))
             };
-            let (proposal, scope, _turn) = self.interrupt.guard(checked).await?;
-            match self.send(&scope, proposal).await {
+            let (proposal, scope, turn) = self.interrupt.guard(checked).await?;
+            match self.send(&scope, proposal, turn).await {
                 Err(lost) if lost.code == Code::Conflict && tries < MAX_TRIES => tries += 1,
                 outcome => return outcome,
             }
         }
     }
 
+    /// A definition is durable at once, so the commits that it is checked against, or follows, must be too.
     async fn hold_still(&self, table: Option<&str>) -> Result<Option<HeldTurn>> {
-        let catalog = self.reader.catalog();
-        let branch = catalog.locate(&self.settings.location, Level::Branch).ok();
-        let found =
-            branch.zip(table).and_then(|(branch, name)| Some((branch, catalog.find(BranchId(branch), name)?.id())));
-        let Some((branch, table)) = found else { return Ok(None) };
-        HeldTurn::take(&self.reader.writer, TakeTurnRequest { branch, tables: vec![table.0] }).await.map(Some)
+        let (catalog, writer) = (self.reader.catalog(), &self.reader.writer);
+        let Ok(branch) = catalog.locate(&self.settings.location, Level::Branch) else { return Ok(None) };
+        let turn = match table.and_then(|name| catalog.find(BranchId(branch), name)) {
+            Some(table) => Some(HeldTurn::take(writer, TakeTurnRequest { branch, tables: vec![table.id().0] }).await?),
+            None => None,
+        };
+        writer.sync(SyncRequest { branch }).await?;
+        Ok(turn)
     }
 
-    pub(crate) async fn send(&self, scope: &Scope, Proposal { drop, put }: Proposal) -> Result<()> {
+    pub(crate) async fn send(
+        &self,
+        scope: &Scope,
+        Proposal { drop, put }: Proposal,
+        turn: Option<HeldTurn>,
+    ) -> Result<()> {
         if drop.is_empty() && put.is_empty() {
             return Ok(());
         }
@@ -56,7 +64,10 @@ impl Call<'_> {
             statement,
             time: scope.now.0,
         };
-        self.reader.coordinator.define(definition).await?;
+        // On a task of its own, so that the turn lasts until the definition is made even if the caller leaves.
+        let coordinator = self.reader.coordinator.clone();
+        let made = tokio::spawn(async move { (coordinator.define(definition).await, turn).0 });
+        made.await.map_err(std::io::Error::from)??;
         Ok(())
     }
 }

@@ -25,6 +25,10 @@ impl Interrupt {
         Self { cancel, deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)) }
     }
 
+    pub fn millis_left(&self) -> Option<u64> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as u64)
+    }
+
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let expired = async {
             match self.deadline {

@@ -28,8 +28,6 @@ use tokio_util::sync::CancellationToken;
 
 use crate::interrupt::Interrupt;
 
-
-
 pub struct Reader {
     engine: Arc<Engine>,
     catalog: CatalogCopy,
@@ -244,6 +242,7 @@ impl Call<'_> {
         Err(error!(Conflict, "definitions are changing too fast for the statement to start"))
     }
 
+    /// The rarer statements are boxed, since every statement pays to move a future as large as its largest branch.
     async fn run(&self, rows: Option<Rows>) -> Result<Outcome> {
         let rows = match &self.parsed.statement {
             Statement::Query(select) => return self.read(async |scope| quire_query::query(scope, select).await).await,
@@ -251,14 +250,14 @@ impl Call<'_> {
                 return self.read(async |scope| quire_query::explain(scope, query, *analyze, *verbose).await).await;
             }
             Statement::Write(write) => return self.write(write).await,
-            Statement::Fill(fill) => return self.fill(fill, rows).await,
+            Statement::Fill(fill) => return Box::pin(self.fill(fill, rows)).await,
             Statement::Info(table) => quire_query::info(&self.scope().await?, table.as_deref())?,
             Statement::Show(Some(name)) => Rows::of(vec![(name, text([self.settings.get(name)?]))])?,
             Statement::Show(None) => {
                 let values = settings::NAMES.iter().map(|name| self.settings.get(name)).collect::<Result<Vec<_>>>()?;
                 Rows::of(vec![("name", text(settings::NAMES)), ("setting", text(values))])?
             }
-            Statement::Define(definition) => self.define(definition).await.map(|()| Rows::none())?,
+            Statement::Define(definition) => Box::pin(self.define(definition)).await.map(|()| Rows::none())?,
             Statement::Set { name, value, is_local } => {
                 self.connection.set(&self.reader.catalog(), name, value.as_deref(), *is_local).map(|()| Rows::none())?
             }

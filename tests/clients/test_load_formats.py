@@ -57,6 +57,7 @@ FILES = {
     "month-first.csv": delimited(day="%m/%d/%Y"),
     "stated-delimiter.csv": "sep=;\n" + delimited(";"),
     "title.csv": "Rainfall by town\n\n" + delimited(),
+    "title-above-semicolons.csv": "Rainfall, by town\n" + delimited(";", mark=","),
     "padded-title.csv": "Rainfall by town,,,,\n,,,,\n" + delimited(),
     "empty-rows.csv": delimited(end="\n\n,,,,\n"),
     "empty-last-column.csv": delimited(end=",\n"),

@@ -1,6 +1,9 @@
 //! One branch under one epoch: its recovery, and the way from a request to its log thread.
 
+use std::pin::pin;
 use std::sync::{Arc, mpsc};
+use std::task::Poll;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use prost::Message as _;
@@ -13,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::Context;
 use crate::flusher::Flusher;
-use crate::log::{Log, Message, Waiter};
+use crate::log::{Log, Message, Waiter, sync};
 use crate::tail::{Logged, Tail};
 use crate::turns::Turns;
 
@@ -28,6 +31,8 @@ pub struct Branch {
     /// Every commit on the channel holds places of `queue`, and that bounds the channel.
     log: mpsc::Sender<Message>,
     queue: Arc<Semaphore>,
+    /// Whoever waits for a turn has a queue of its own, so that it keeps no other table's commit out.
+    pub turn_queue: Arc<Semaphore>,
     queue_places: usize,
     flusher: Arc<Flusher>,
     closed: CancellationToken,
@@ -35,20 +40,27 @@ pub struct Branch {
 
 impl Branch {
     pub async fn open(id: BranchId, context: Arc<Context>, failure: watch::Sender<Option<Error>>) -> Result<Arc<Self>> {
-        let placement = context.coordinator.take_epoch(TakeEpochRequest { branch: id.0 }).await?;
+        let mut placement = context.coordinator.take_epoch(TakeEpochRequest { branch: id.0 }).await?;
         let manifest = match &placement.manifest {
             Some(file) => read_manifest(&context.files, file).await?,
             None => Manifest::default(),
         };
         let (epoch, flush_due) = (Epoch(placement.epoch), Arc::new(Notify::new()));
         let tail = Arc::new(Mutex::new(Tail::new(epoch, manifest)));
+        let has_wal = placement.has_wal;
         let recovering = (context.clone(), tail.clone(), flush_due.clone());
         let log = tokio::task::spawn_blocking(move || {
             let (context, tail, flush_due) = recovering;
             let wal = replay(&context, id, &mut tail.lock())?;
+            if has_wal && wal.next_frame() == 0 {
+                refuse!(Damaged, "{} is damaged: its files are missing", context.disk.name(&id.to_string()));
+            }
             Log::open(context, id, epoch, tail, flush_due, wal)
         });
         let log = log.await.map_err(std::io::Error::from)??;
+        if !std::mem::replace(&mut placement.has_wal, true) {
+            context.coordinator.publish(placement.clone()).await?;
+        }
 
         let ((sender, messages), closed) = (mpsc::channel(), CancellationToken::new());
         let on_exit = closed.clone().drop_guard();
@@ -63,32 +75,50 @@ impl Branch {
         tokio::spawn(flusher.clone().run(flush_due, closed.clone()));
         let queue_places = limits.queue_bytes.div_ceil(PLACE_BYTES);
         let (turns, queue) = (Turns::new(limits.turn_lease), Arc::new(Semaphore::new(queue_places)));
-        Ok(Arc::new(Self { id, tail, turns, epoch, log: sender, queue, queue_places, flusher, closed }))
+        let turn_queue = Arc::new(Semaphore::new(queue_places));
+        Ok(Arc::new(Self { turn_queue, id, tail, turns, epoch, log: sender, queue, queue_places, flusher, closed }))
     }
 
-    pub fn queue_place(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+    pub fn place_in(&self, queue: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit> {
         let places = bytes.div_ceil(PLACE_BYTES).clamp(1, self.queue_places);
-        let place = self.queue.clone().try_acquire_many_owned(places as u32);
+        let place = queue.clone().try_acquire_many_owned(places as u32);
         place.map_err(|_| error!(QueueFull, "the writer's queue is full; try again"))
     }
 
     pub async fn commit(&self, request: CommitRequest) -> Result<CommitReply> {
-        let place = self.queue_place(request.encoded_len())?;
         if request.provenance.is_none() {
             refuse!(Protocol, "a commit needs its provenance");
         }
         for change in &request.changes {
             check_rows(change)?;
-            let mut staged = change.staged.iter().flat_map(|segment| segment.rows.iter().chain(&segment.keys));
+            let mut staged = change
+                .staged
+                .iter()
+                .flat_map(|segment| segment.rows.iter().chain(segment.indexes.iter().flat_map(|index| &index.file)));
             if staged.any(|file| layout::origin(&file.path) != Some((self.id, self.epoch))) {
                 refuse!(Conflict, "the writer has restarted since these rows were staged");
             }
         }
-        let pass = self.turns.pass(request.changes.iter().map(|change| change.table).collect(), request.turn).await?;
+        let bytes = request.encoded_len();
+        let mut pass = pin!(self.turns.pass(request.changes.iter().map(|change| change.table).collect(), request.turn));
+        let pass = match futures::poll!(&mut pass) {
+            Poll::Ready(pass) => pass?,
+            Poll::Pending => {
+                let _waiting = self.place_in(&self.turn_queue, bytes)?;
+                let patience = request.patience_ms.map_or(Duration::MAX, Duration::from_millis);
+                let late = |_| error!(Cancelled, "the statement ran past its statement_timeout");
+                tokio::time::timeout(patience, pass).await.map_err(late)??
+            }
+        };
+        let place = self.place_in(&self.queue, bytes)?;
         let (reply, replied) = oneshot::channel();
         let _ = self.log.send(Message::Commit(Box::new(request), Waiter { reply, _held: (place, pass) }));
         // The log thread answers every commit that it has stamped.
         replied.await.unwrap_or_else(|_| Err(error!(Unavailable, "the writer has stopped")))
+    }
+
+    pub async fn sync(&self) -> Result<()> {
+        sync(&self.log).await
     }
 
     pub async fn flush(&self) -> Result<()> {

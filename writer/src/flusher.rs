@@ -8,11 +8,11 @@ use prost::Message as _;
 use quire_model::{BranchId, Code, CommitId, Epoch, Result, TableId, error};
 use quire_proto::{Commit, Manifest, Placement, Refusal};
 use quire_store::Staging;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::Context;
-use crate::log::Message;
+use crate::log::{Message, sync};
 use crate::tail::Tail;
 
 const RETRY_AFTER: Duration = Duration::from_secs(1);
@@ -68,25 +68,24 @@ impl Flusher {
     }
 
     async fn flush_under(&self, placement: &mut Placement) -> Result<()> {
-        let (done, synced) = oneshot::channel();
-        let _ = self.log.send(Message::Sync(done));
-        synced.await.map_err(|_| error!(Unavailable, "the writer has stopped"))?;
+        sync(&self.log).await?;
         let (manifest, commits) = {
             let tail = self.tail.lock();
             let (durable, next_frame) = tail.durable;
             let commits: Vec<_> = tail.between(CommitId(0), durable).map(|commit| commit.encoded.clone()).collect();
             (Manifest { next_frame, ..tail.manifest.as_ref().clone() }, commits)
         };
-        
+
         let Context { coordinator, catalog, files, limits, .. } = self.context.as_ref();
         let (branch, catalog) = (BranchId(placement.branch), catalog.current());
-        let exists = |table: TableId| catalog.table_with(branch, table).is_some();
-        if commits.is_empty() && manifest.tables.keys().all(|table| exists(TableId(*table))) {
+        let definition = |table: TableId| catalog.table_with(branch, table).cloned();
+        if commits.is_empty() && manifest.tables.keys().all(|table| definition(TableId(*table)).is_some()) {
             return Ok(());
         }
-        let commits = commits.into_iter().map(|commit| Commit::decode(commit).map_err(|cause| error!(Internal, "{cause}")));
+        let commits =
+            commits.into_iter().map(|commit| Commit::decode(commit).map_err(|cause| error!(Internal, "{cause}")));
         let mut staging = Staging::new(files.clone(), branch, Epoch(placement.epoch));
-        let (manifest, file) = quire_store::flush(manifest, commits, exists, limits.sizes, &mut staging).await?;
+        let (manifest, file) = quire_store::flush(manifest, commits, definition, limits.sizes, &mut staging).await?;
 
         let published = Placement { manifest: Some(file), ..placement.clone() };
         let was_refused = |refusal: &Refusal| refusal.sqlstate != Code::OutcomeUnknown.sqlstate();

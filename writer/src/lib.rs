@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use quire_model::{BranchId, Clock, Error, Result, refuse};
 use quire_proto::{
     CommitReply, CommitRequest, Coordinator, Empty, FlushRequest, HeadReply, HeadRequest, Refusal, ReserveReply,
-    ReserveRequest, TakeTurnRequest, Turn,
+    ReserveRequest, SyncRequest, TakeTurnRequest, Turn,
 };
 use quire_store::disk::Disk;
 use quire_store::{CatalogCopy, Files, Sizes};
@@ -174,6 +174,11 @@ impl quire_proto::Writer for Writer {
         Ok(self.branch(request.branch).await?.commit(request).await?)
     }
 
+    async fn sync(&self, request: SyncRequest) -> Result<Empty, Refusal> {
+        self.branch(request.branch).await?.sync().await?;
+        Ok(Empty {})
+    }
+
     async fn flush(&self, request: FlushRequest) -> Result<Empty, Refusal> {
         self.branch(request.branch).await?.flush().await?;
         Ok(Empty {})
@@ -189,7 +194,7 @@ impl quire_proto::Writer for Writer {
 
     async fn take_turn(&self, request: TakeTurnRequest) -> Result<Turn, Refusal> {
         let branch = self.branch(request.branch).await?;
-        let _place = branch.queue_place(0)?;
+        let _place = branch.place_in(&branch.turn_queue, 0)?;
         let id = branch.turns.take(request.tables).await;
         Ok(Turn { branch: request.branch, id, lease_ms: self.context.limits.turn_lease.as_millis() as u64 })
     }

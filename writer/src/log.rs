@@ -36,6 +36,13 @@ pub enum Message {
     Close,
 }
 
+/// Returns once every commit that was sent before is durable and visible.
+pub async fn sync(log: &mpsc::Sender<Message>) -> Result<()> {
+    let (done, synced) = oneshot::channel();
+    let _ = log.send(Message::Sync(done));
+    synced.await.map_err(|_| error!(Unavailable, "the writer has stopped"))
+}
+
 pub struct Waiter {
     pub reply: oneshot::Sender<Result<CommitReply>>,
     pub _held: (OwnedSemaphorePermit, Pass),

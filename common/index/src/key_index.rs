@@ -14,7 +14,7 @@ use quire_proto::KeyDirectory;
 use crate::Keys;
 
 const FORMAT: Format = Format { magic: *b"QKEY", version: 1 };
-const BLOCK_BYTES: usize = 4 << 10;
+const BLOCK_BYTES: usize = 2 << 10;
 /// The envelope's header, then the length of the directory.
 pub const HEAD_BYTES: usize = HEADER_BYTES + 4;
 
@@ -75,6 +75,12 @@ impl Directory {
         (self.stored.first_keys.first().cloned().unwrap_or_default(), self.stored.last_key.clone())
     }
 
+    /// Whether a key between the two could be here.
+    pub fn may_hold(&self, low: &[u8], high: &[u8]) -> bool {
+        self.stored.first_keys.first().is_some_and(|first| first.as_ref() <= high)
+            && low <= self.stored.last_key.as_ref()
+    }
+
     pub fn has_repeats(&self) -> bool {
         self.stored.repeats
     }
@@ -107,6 +113,7 @@ impl Block {
     }
 
     /// Moves to the next entry, or says that there is none.
+    #[inline]
     pub fn step(&mut self) -> Result<bool> {
         if self.rest.is_empty() {
             return Ok(false);
@@ -115,6 +122,7 @@ impl Block {
         Ok(true)
     }
 
+    #[inline]
     fn read_entry(&mut self) -> Option<()> {
         let mut rest = self.rest.as_ref();
         self.key.truncate(decode_varint(&mut rest).ok()? as usize);

@@ -184,6 +184,11 @@ impl Type {
         Ok(declared.filter(|declared| declared.arrow() == plain.arrow()).unwrap_or(plain))
     }
 
+    /// About how much memory a value takes even if it is NULL.
+    pub fn least_bytes(&self) -> usize {
+        if let Self::Vector(dimensions) = self { 4 * usize::from(*dimensions) } else { 16 }
+    }
+
     /// Whether values of this type have an order, and so can be part of a key.
     pub fn is_ordered(&self) -> bool {
         !matches!(self, Self::Json | Self::Vector(_) | Self::List(_))

@@ -10,8 +10,9 @@ pub trait Disk: Send + Sync + 'static {
     /// The names in a folder, or with `""` the folders. A missing folder is empty.
     fn list(&self, folder: &str) -> io::Result<Vec<String>>;
     fn read(&self, path: &str) -> io::Result<Vec<u8>>;
-    /// Makes a file of `head` and then zeros, whole and durable or not at all. Writing within it needs no more space.
+    /// Makes a file of `head` and then zeros, whole or not at all. Writing within it needs no more space.
     fn create(&self, path: &str, head: &[u8], bytes: u64) -> io::Result<()>;
+    /// Also makes the file's name durable.
     fn open(&self, path: &str) -> io::Result<Box<dyn DiskFile>>;
     /// Removes a file, or a folder with all that it holds.
     fn remove(&self, path: &str) -> io::Result<()>;
@@ -73,17 +74,21 @@ impl Disk for LocalDisk {
             file.get_ref().sync_all()
         };
         fill().inspect_err(|_| drop(fs::remove_file(&unfinished)))?;
-        fs::rename(&unfinished, &path)?;
-        sync_path(folder)
+        fs::rename(&unfinished, &path)
     }
 
     fn open(&self, path: &str) -> io::Result<Box<dyn DiskFile>> {
-        Ok(Box::new(OpenOptions::new().write(true).open(self.root.join(path))?))
+        let path = self.root.join(path);
+        path.ancestors().skip(1).take_while(|folder| folder.starts_with(&self.root)).try_for_each(sync_path)?;
+        Ok(Box::new(OpenOptions::new().write(true).open(path)?))
     }
 
     fn remove(&self, path: &str) -> io::Result<()> {
         let path = self.root.join(path);
-        if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+        match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
     }
 
     fn name(&self, path: &str) -> String {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
-use quire_model::{FieldId, Result, TableId, ipc};
+use quire_model::{FieldId, Result, Table, TableId, ipc};
 use quire_proto::{Change, Segment, Stamp};
 use roaring::RoaringTreemap;
 
@@ -13,7 +13,8 @@ use crate::segment_writer::SegmentWriter;
 use crate::{Closing, Part, Sizes, Staging, TableReader};
 
 pub struct Draft {
-    key_fields: Vec<FieldId>,
+    /// The key first.
+    unique_sets: Vec<Vec<FieldId>>,
     sizes: Sizes,
     staging: Staging,
     held: Vec<RecordBatch>,
@@ -32,8 +33,16 @@ pub struct Written {
 }
 
 impl Draft {
-    pub fn new(key_fields: Vec<FieldId>, sizes: Sizes, staging: Staging) -> Self {
-        Self { key_fields, sizes, staging, held: Vec::new(), held_bytes: 0, writer: None, row_count: 0 }
+    pub fn new(table: &Table, sizes: Sizes, staging: Staging) -> Self {
+        Self {
+            unique_sets: table.unique_sets(),
+            sizes,
+            staging,
+            held: Vec::new(),
+            held_bytes: 0,
+            writer: None,
+            row_count: 0,
+        }
     }
 
     pub fn is_staged(&self) -> bool {
@@ -49,7 +58,7 @@ impl Draft {
         self.held_bytes += ipc::weight(&rows);
         self.held.push(rows);
         if self.held_bytes > self.sizes.wal_write_bytes {
-            let writer = self.writer.get_or_insert_with(|| SegmentWriter::new(self.key_fields.clone(), self.sizes));
+            let writer = self.writer.get_or_insert_with(|| SegmentWriter::new(self.unique_sets.clone(), self.sizes));
             for rows in std::mem::take(&mut self.held) {
                 for rows in ipc::split(rows, self.sizes.group_bytes) {
                     writer.write(rows, &mut self.staging).await?;
@@ -66,12 +75,13 @@ impl Draft {
             Some(writer) => writer.finish(&mut self.staging).await?,
             None => Vec::new(),
         };
+        let key_fields = self.unique_sets.swap_remove(0);
         let mut parts = segments.iter().map(Part::of_segment).collect::<Result<Vec<_>>>()?;
         if let Some(first) = self.held.first() {
             let rows = ipc::compacted(&concat_batches(first.schema_ref(), &self.held)?)?;
-            parts.push(Part::in_memory(rows, self.key_fields.clone(), RoaringTreemap::new())?);
+            parts.push(Part::in_memory(rows, key_fields.clone(), RoaringTreemap::new())?);
         }
-        Ok(Written { staging: self.staging, row_count: self.row_count, key_fields: self.key_fields, segments, parts })
+        Ok(Written { staging: self.staging, row_count: self.row_count, key_fields, segments, parts })
     }
 }
 

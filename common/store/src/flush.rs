@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use quire_model::envelope::Format;
-use quire_model::{Result, TableId, error, ipc};
+use quire_model::{Result, Table, TableId, error, ipc};
 use quire_proto::{ClosureFile, Commit, File, Manifest, Segment, TableFiles};
 use roaring::RoaringTreemap;
 
@@ -23,19 +23,20 @@ pub async fn read_manifest(files: &Files, file: &File) -> Result<Manifest> {
 pub async fn flush(
     mut manifest: Manifest,
     commits: impl Iterator<Item = Result<Commit>>,
-    exists: impl Fn(TableId) -> bool,
+    definition: impl Fn(TableId) -> Option<Arc<Table>>,
     sizes: Sizes,
     staging: &mut Staging,
 ) -> Result<(Manifest, File)> {
-    manifest.tables.retain(|id, _| exists(TableId(*id)));
+    manifest.tables.retain(|id, _| definition(TableId(*id)).is_some());
     let mut tables: BTreeMap<u64, TableFlush> = BTreeMap::new();
     for commit in commits {
         let commit = commit?;
         let stamp = Arc::new(commit.stamp.ok_or_else(|| error!(Damaged, "a commit has no stamp"))?);
         (manifest.commit, manifest.time) = (stamp.commit, stamp.time);
-        for change in commit.changes.into_iter().filter(|change| exists(TableId(change.table))) {
-            let (files, table) =
-                (manifest.tables.entry(change.table).or_default(), tables.entry(change.table).or_default());
+        for change in commit.changes {
+            let Some(defined) = definition(TableId(change.table)) else { continue };
+            let files = manifest.tables.entry(change.table).or_default();
+            let table = tables.entry(change.table).or_insert_with(|| TableFlush::new(&defined, sizes));
             let mut staged = change.staged.iter();
             for part in Part::of_change(&change, &stamp)? {
                 match staged.next() {
@@ -60,15 +61,19 @@ pub async fn flush(
     Ok((manifest, file))
 }
 
-#[derive(Default)]
 struct TableFlush {
     waiting: Vec<Arc<Part>>,
-    writer: Option<SegmentWriter>,
+    writer: SegmentWriter,
     versions: RoaringTreemap,
     closures: ClosureFile,
 }
 
 impl TableFlush {
+    fn new(table: &Table, sizes: Sizes) -> Self {
+        let (waiting, versions, closures) = Default::default();
+        Self { writer: SegmentWriter::new(table.unique_sets(), sizes), waiting, versions, closures }
+    }
+
     async fn push(&mut self, part: Part, sizes: Sizes, staging: &mut Staging) -> Result<()> {
         if self.waiting.len() >= JOINED || self.waiting.last().is_some_and(|last| !last.joins(&part)) {
             self.write_waiting(sizes, staging).await?;
@@ -78,12 +83,13 @@ impl TableFlush {
     }
 
     async fn write_waiting(&mut self, sizes: Sizes, staging: &mut Staging) -> Result<()> {
-        let Some(first) = self.waiting.first() else { return Ok(()) };
-        let writer = self.writer.get_or_insert_with(|| SegmentWriter::new(first.key_fields.clone(), sizes));
+        if self.waiting.is_empty() {
+            return Ok(());
+        }
         let (rows, versions) = Part::joined(&std::mem::take(&mut self.waiting))?;
         self.versions |= versions;
         for rows in ipc::split(rows, sizes.group_bytes) {
-            writer.write(rows, staging).await?;
+            self.writer.write(rows, staging).await?;
         }
         tokio::task::yield_now().await;
         Ok(())
@@ -91,12 +97,10 @@ impl TableFlush {
 
     async fn finish(mut self, files: &mut TableFiles, sizes: Sizes, staging: &mut Staging) -> Result<()> {
         self.write_waiting(sizes, staging).await?;
-        if let Some(writer) = self.writer {
-            let mut versions = self.versions.into_iter();
-            for segment in writer.finish(staging).await? {
-                let versions = bitmaps::encode(versions.by_ref().take(segment.row_count as usize).collect());
-                files.segments.push(Segment { versions, ..segment });
-            }
+        let mut versions = self.versions.into_iter();
+        for segment in self.writer.finish(staging).await? {
+            let versions = bitmaps::encode(versions.by_ref().take(segment.row_count as usize).collect());
+            files.segments.push(Segment { versions, ..segment });
         }
         if !self.closures.closures.is_empty() {
             files.closures.push(staging.put("closures", closures::FORMAT.encode(&self.closures).into()).await?);

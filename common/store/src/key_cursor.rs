@@ -18,7 +18,7 @@ pub(crate) struct KeyIndex {
 
 enum IndexBytes {
     Memory(Bytes),
-    File(Arc<File>),
+    File(File),
 }
 
 impl KeyIndex {
@@ -27,7 +27,7 @@ impl KeyIndex {
         Self { directory, bytes: IndexBytes::Memory(bytes) }
     }
 
-    pub async fn of_file(files: &Files, file: &Arc<File>) -> Result<Arc<Self>> {
+    pub async fn of_file(files: &Files, file: &File) -> Result<Arc<Self>> {
         let open = async || {
             let place = Directory::locate(&files.read(file, 0..HEAD_BYTES as u64).await?, &file.path)?;
             let directory = Directory::decode(&files.read(file, place).await?, &file.path)?;
@@ -80,7 +80,7 @@ impl KeyCursor {
         }
         // No key is empty, so an empty one means that the cursor stands before a block.
         while self.at.key.is_empty() || self.at.key.as_slice() < key {
-            if !self.step(files).await? {
+            if !self.at.step()? && !self.step(files).await? {
                 return Ok(false);
             }
         }

@@ -20,6 +20,7 @@ mod part;
 mod rows;
 mod segment;
 mod segment_writer;
+mod shared_keys;
 mod snapshot;
 pub mod wal;
 
@@ -31,7 +32,7 @@ pub use closures::give_own_rows_ids;
 pub use draft::{Draft, Written};
 pub use files::{Files, Staging};
 pub use flush::{flush, read_manifest};
-pub use overlap::{OnOverlap, check_unique, key_text};
+pub use overlap::{OnOverlap, Unique, check_unique, key_text};
 pub use part::{Part, check_rows};
 pub use rows::{Batches, period_columns, periods_of, stored_batch};
 pub use segment::{Footer, GroupStatistics};

@@ -1,22 +1,21 @@
 //! Keeps the rule that a key has at most one version at any pair of times.
-//!
-//! The key indexes of the new and the existing parts are merged, skipping wherever only one of them has keys. So one
-//! row costs a look-up, and a load of any size costs at most one pass in constant memory.
 
-use std::cmp::Ordering;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use futures::TryStreamExt;
 use quire_model::convert::value_text;
 use quire_model::names::printable;
-use quire_model::{Error, Field, Period, Result, Timestamp, error};
+use quire_model::{Error, Field, Period, Result, Timestamp, error, refuse};
 
 use crate::closing::Target;
 use crate::closures::fragments;
-use crate::key_cursor::KeyCursor;
+use crate::shared_keys::{Entry, SharedKeys};
 use crate::{Closing, Part, TableReader, bitmaps};
+
+/// Of one key's valid periods, and of the rows that wait for [`Rivals::decide`]. Both are held in memory.
+const MAX_HELD: usize = 1_000_000;
 
 /// What a new row does to a version, or an earlier new row, whose key and period it shares.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -24,6 +23,14 @@ pub enum OnOverlap {
     Refuse,
     Replace,
     Skip,
+}
+
+/// Fields whose values no two versions may share within a window of valid time.
+#[derive(Clone, Copy)]
+pub struct Unique<'a> {
+    pub fields: &'a [Field],
+    pub window: Period,
+    pub on_overlap: OnOverlap,
 }
 
 /// One row's values of some fields, as `(a, b) = (1, x)`.
@@ -36,63 +43,82 @@ pub fn key_text(fields: &[Field], columns: &[ArrayRef], row: usize) -> String {
 
 /// Refuses fields whose values two versions share somewhere in the window.
 pub async fn check_unique(table: &TableReader, fields: &[Field], window: Period) -> Result<()> {
-    let nothing = TableReader { parts: [].into(), ..table.clone() };
-    let settled = Closing::after(window.from).settle(&nothing, table, fields, window, OnOverlap::Refuse).await;
+    let (nothing, rule) =
+        (TableReader { parts: [].into(), ..table.clone() }, Unique { fields, window, on_overlap: OnOverlap::Refuse });
+    let settled = Closing::after(window.from).settle(&nothing, table, &[rule]).await;
     settled.map(drop).map_err(|error| Error { row: None, ..error })
 }
 
 impl Closing {
-    /// Applies the rule, within the window, to each new row in turn, and gathers the closures that follow.
+    /// Applies the rules to each new row in turn, and gathers the closures that follow.
     ///
-    /// The outcome assumed that the commit comes before the returned time, if there is one.
+    /// The outcome assumed that the commit comes before the returned time.
     pub async fn settle(
         &mut self,
         existing: &TableReader,
         new: &TableReader,
-        fields: &[Field],
-        window: Period,
-        rule: OnOverlap,
-    ) -> Result<Option<Timestamp>> {
-        let mut sides = [existing, new].map(|table| Side { table, periods: vec![None; table.parts.len()] });
-        let (mut merge, mut stamp_before) = (Merge::new(existing, new, fields).await?, Timestamp::NEVER);
-        while let Some(entries) = merge.next_shared_key().await? {
-            let (old, fresh) = entries.split_at(entries.partition_point(|entry| !entry.is_new));
-            let mut rows = Vec::with_capacity(fresh.len());
-            for entry in fresh {
-                let (version, periods) = sides[1].periods(*entry, window).await?;
-                rows.push((*entry, Target::OwnRow(version), self.cut(Target::OwnRow(version), periods)));
-            }
-            let starts = || rows.iter().flat_map(|(.., periods)| periods).map(|period| period.from);
-            // A version that ends with the commit is clear of a row that starts later only while that is so.
-            stamp_before = starts().filter(|start| *start > self.at_commit).fold(stamp_before, Timestamp::min);
-            let Some(earliest) = starts().min() else { continue };
+        rules: &[Unique<'_>],
+    ) -> Result<Timestamp> {
+        let (refusing, others): (Vec<&Unique>, Vec<_>) =
+            rules.iter().partition(|rule| rule.on_overlap == OnOverlap::Refuse);
+        let (mut rivals, mut stamp_before) = ((others.len() > 1).then(Rivals::default), Timestamp::NEVER);
+        // Rows that are skipped or replaced must be out of the way before any is refused.
+        for rule in others {
+            stamp_before = stamp_before.min(self.apply(existing, new, *rule, rivals.as_mut()).await?);
+        }
+        rivals.map_or(Ok(()), |rivals| rivals.decide(self))?;
+        for rule in refusing {
+            stamp_before = stamp_before.min(self.apply(existing, new, *rule, None).await?);
+        }
+        Ok(stamp_before)
+    }
+
+    async fn apply(
+        &mut self,
+        existing: &TableReader,
+        new: &TableReader,
+        Unique { fields, window, on_overlap }: Unique<'_>,
+        mut rivals: Option<&mut Rivals>,
+    ) -> Result<Timestamp> {
+        let [mut old_side, mut new_side] = [existing, new].map(|table| Side { table, periods: HashMap::new() });
+        let (mut shared, mut stamp_before) = (SharedKeys::new(existing, new, fields).await?, Timestamp::NEVER);
+        let earliest = new.parts.iter().map(|part| part.earliest_start()).min().unwrap_or(Timestamp::NEVER);
+        while shared.next_key().await? {
             let mut held = Held::default();
-            for entry in old {
-                let (version, periods) = sides[0].periods(*entry, Period::since(earliest)).await?;
-                self.cut(Target::Version(version), periods)
-                    .into_iter()
-                    .for_each(|period| held.add(period, Target::Version(version)));
+            while let Some(entry) = shared.next_old().await? {
+                let (version, periods) = old_side.periods(entry, window.intersection(Period::since(earliest))).await?;
+                held.add(&self.cut(Target::Version(version), periods), Target::Version(version))?;
             }
-            for (entry, row, periods) in rows {
-                match rule {
-                    OnOverlap::Replace => {
+            rivals.iter_mut().for_each(|rivals| rivals.next_key());
+            while let Some(entry) = shared.next_new().await? {
+                let (row, periods) = new_side.periods(entry, window).await?;
+                let periods = self.cut(Target::OwnRow(row), periods);
+                // A version that ends with the commit is clear of a row that starts later only while that is so.
+                let later_starts = periods.iter().map(|period| period.from).filter(|start| *start > self.at_commit);
+                stamp_before = later_starts.fold(stamp_before, Timestamp::min);
+                match (on_overlap, &mut rivals) {
+                    (OnOverlap::Replace, _) => {
                         for period in &periods {
-                            held.clear(*period)
-                                .into_iter()
-                                .try_for_each(|target| self.close(target, *period).map(drop))?;
+                            for target in held.clear(*period) {
+                                self.close(target, *period)?;
+                            }
                         }
+                        held.add(&periods, Target::OwnRow(row))?;
                     }
-                    _ if periods.iter().all(|period| held.overlapping(*period).next().is_none()) => {}
-                    OnOverlap::Refuse => return Err(duplicate(new, entry, fields).await?),
-                    OnOverlap::Skip => {
-                        self.close(row, Period::ALL)?;
-                        continue;
+                    (OnOverlap::Refuse, _) if held.overlaps(&periods) => {
+                        return Err(duplicate(new, entry, fields).await?);
                     }
+                    (OnOverlap::Skip, _) if held.overlaps(&periods) => self.drop_row(row)?,
+                    (_, Some(rivals)) => rivals.push(row, periods)?,
+                    (_, None) => held.add(&periods, Target::OwnRow(row))?,
                 }
-                periods.into_iter().for_each(|period| held.add(period, row));
             }
         }
-        Ok((rule != OnOverlap::Replace && stamp_before != Timestamp::NEVER).then_some(stamp_before))
+        Ok(if on_overlap == OnOverlap::Replace { Timestamp::NEVER } else { stamp_before })
+    }
+
+    fn drop_row(&mut self, row: u64) -> Result<()> {
+        self.close(Target::OwnRow(row), Period::ALL).map(drop)
     }
 }
 
@@ -103,17 +129,68 @@ async fn duplicate(new: &TableReader, entry: Entry, fields: &[Field]) -> Result<
     Ok(error!(DuplicateKey, "duplicate key {key}").at_row(part.version_at(entry.position) as usize))
 }
 
+/// New rows that share values with each other, under several rules that skip. A row that one rule skips takes nothing
+/// under another, so they can be decided only together, in the order of their write.
+#[derive(Default)]
+struct Rivals {
+    /// A row, the number of a value that it wants, and when.
+    claims: Vec<(u64, usize, Vec<Period>)>,
+    /// Where the claims on the current value start, which also numbers it.
+    value: usize,
+}
+
+impl Rivals {
+    fn next_key(&mut self) {
+        self.value = self.claims.len();
+    }
+
+    fn push(&mut self, row: u64, periods: Vec<Period>) -> Result<()> {
+        if self.claims.len() >= MAX_HELD {
+            refuse!(
+                Limit,
+                "more than {MAX_HELD} rows repeat each other's unique values; name one key or index in ON CONFLICT"
+            );
+        }
+        self.claims.push((row, self.value, periods));
+        Ok(())
+    }
+
+    fn decide(mut self, closing: &mut Closing) -> Result<()> {
+        self.claims.sort_unstable_by_key(|(row, ..)| *row);
+        let mut values: HashMap<usize, Held> = HashMap::new();
+        for claims in self.claims.chunk_by(|a, b| a.0 == b.0) {
+            let row = claims[0].0;
+            if claims.iter().any(|(_, value, periods)| values.get(value).is_some_and(|held| held.overlaps(periods))) {
+                closing.drop_row(row)?;
+            }
+            for (_, value, periods) in claims {
+                let periods = closing.cut(Target::OwnRow(row), periods.clone());
+                values.entry(*value).or_default().add(&periods, Target::OwnRow(row))?;
+            }
+        }
+        Ok(())
+    }
+}
+
 /// The stretches of time in which one key is taken, and by what. They never overlap.
 #[derive(Default)]
 struct Held(BTreeMap<Timestamp, (Period, Target)>);
 
 impl Held {
-    fn add(&mut self, period: Period, target: Target) {
-        self.0.insert(period.from, (period, target));
+    fn add(&mut self, periods: &[Period], target: Target) -> Result<()> {
+        self.0.extend(periods.iter().map(|period| (period.from, (*period, target))));
+        if self.0.len() > MAX_HELD {
+            refuse!(Limit, "a statement deals with at most {MAX_HELD} valid periods of one key");
+        }
+        Ok(())
     }
 
     fn overlapping(&self, period: Period) -> impl Iterator<Item = (Period, Target)> {
         self.0.range(..period.to).rev().map(|(_, held)| *held).take_while(move |(held, _)| held.to > period.from)
+    }
+
+    fn overlaps(&self, periods: &[Period]) -> bool {
+        periods.iter().any(|period| self.overlapping(*period).next().is_some())
     }
 
     /// Frees the period, and returns what held any of it.
@@ -121,7 +198,7 @@ impl Held {
         let overlapping: Vec<_> = self.overlapping(period).collect();
         for (held, target) in &overlapping {
             self.0.remove(&held.from);
-            held.without(period).for_each(|piece| self.add(piece, *target));
+            self.0.extend(held.without(period).map(|piece| (piece.from, (piece, *target))));
         }
         overlapping.into_iter().map(|(_, target)| target).collect()
     }
@@ -130,130 +207,24 @@ impl Held {
 struct Side<'a> {
     table: &'a TableReader,
     /// By part, once they were needed.
-    periods: Vec<Option<Arc<Vec<Period>>>>,
+    periods: HashMap<usize, Arc<Vec<Period>>>,
 }
 
 impl Side<'_> {
     /// The entry's version, and where in the window it holds.
     async fn periods(&mut self, entry: Entry, window: Period) -> Result<(u64, Vec<Period>)> {
         let part: &Arc<Part> = &self.table.parts[entry.part];
-        let own = match (part.shared_period(), &mut self.periods[entry.part]) {
+        let own = match (part.shared_period(), self.periods.get(&entry.part)) {
             (Some(period), _) => period,
             _ if part.covers(window) => window,
             (_, Some(periods)) => periods[entry.position as usize],
-            (_, unread) => unread.insert(part.periods(&self.table.files).await?)[entry.position as usize],
+            (_, None) => {
+                let periods = part.periods(&self.table.files).await?;
+                self.periods.entry(entry.part).or_insert(periods)[entry.position as usize]
+            }
         };
         let version = part.version_at(entry.position);
         let left = fragments(&self.table.closures, version, own, window);
         Ok((version, left.into_iter().map(|fragment| fragment.period.intersection(window)).collect()))
-    }
-}
-
-/// Sorts existing versions first, then new rows in the order of their write.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Entry {
-    is_new: bool,
-    part: usize,
-    position: u32,
-}
-
-/// Orders so that a `BinaryHeap` gives the lowest key first.
-struct Lane {
-    cursor: KeyCursor,
-    part: usize,
-}
-
-impl Ord for Lane {
-    fn cmp(&self, other: &Self) -> Ordering {
-        other.cursor.at.key.cmp(&self.cursor.at.key)
-    }
-}
-
-impl PartialOrd for Lane {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
-    }
-}
-
-impl PartialEq for Lane {
-    fn eq(&self, other: &Self) -> bool {
-        self.cmp(other).is_eq()
-    }
-}
-
-impl Eq for Lane {}
-
-struct Merge<'a> {
-    files: &'a crate::Files,
-    old: BinaryHeap<Box<Lane>>,
-    new: BinaryHeap<Box<Lane>>,
-    key: Vec<u8>,
-}
-
-impl<'a> Merge<'a> {
-    async fn new(existing: &'a TableReader, new: &TableReader, fields: &[Field]) -> Result<Self> {
-        let mut merge =
-            Self { files: &existing.files, old: BinaryHeap::new(), new: BinaryHeap::new(), key: Vec::new() };
-        for (part, rows) in new.parts.iter().enumerate() {
-            let mut cursor = KeyCursor::new(rows.index(merge.files, fields).await?);
-            if cursor.step(merge.files).await? {
-                merge.new.push(Box::new(Lane { cursor, part }));
-            }
-        }
-        let low = merge.new.peek().map(|lane| lane.cursor.at.key.clone());
-        let high = merge.new.iter().map(|lane| lane.cursor.index.directory.key_range().1).max();
-        let Some((low, high)) = low.zip(high) else { return Ok(merge) };
-        for (part, rows) in existing.parts.iter().enumerate() {
-            if rows.may_hold(fields, &low, &high) {
-                let mut cursor = KeyCursor::new(rows.index(merge.files, fields).await?);
-                if cursor.seek(merge.files, &low).await? {
-                    merge.old.push(Box::new(Lane { cursor, part }));
-                }
-            }
-        }
-        Ok(merge)
-    }
-
-    /// Every entry of the next key that a new row shares with any other entry.
-    async fn next_shared_key(&mut self) -> Result<Option<Vec<Entry>>> {
-        let mut entries = Vec::new();
-        while let Some(mut lane) = self.new.pop() {
-            tokio::task::coop::consume_budget().await;
-            self.key.clone_from(&lane.cursor.at.key);
-            while self.old.peek().is_some_and(|behind| behind.cursor.at.key < self.key)
-                && let Some(mut behind) = self.old.pop()
-            {
-                if behind.cursor.seek(self.files, &self.key).await? {
-                    self.old.push(behind);
-                }
-            }
-            let others = self.old.peek().into_iter().chain(self.new.peek());
-            let next_elsewhere = others.map(|other| other.cursor.at.key.as_slice()).min();
-            if !lane.cursor.index.directory.has_repeats() && next_elsewhere != Some(&self.key) {
-                if let Some(next) = next_elsewhere
-                    && lane.cursor.seek(self.files, next).await?
-                {
-                    self.new.push(lane);
-                }
-                continue;
-            }
-            self.new.push(lane);
-            entries.clear();
-            for (is_new, lanes) in [(false, &mut self.old), (true, &mut self.new)] {
-                while lanes.peek().is_some_and(|lane| lane.cursor.at.key == self.key)
-                    && let Some(mut lane) = lanes.pop()
-                {
-                    entries.push(Entry { is_new, part: lane.part, position: lane.cursor.at.position });
-                    if lane.cursor.step(self.files).await? {
-                        lanes.push(lane);
-                    }
-                }
-            }
-            if entries.len() > 1 {
-                entries.sort_unstable();
-                return Ok(Some(entries));
-            }
-        }
-        Ok(None)
     }
 }

@@ -7,12 +7,11 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{concat, is_not_null, take, take_record_batch};
-use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_index::Keys;
 use quire_model::convert::text;
 use quire_model::{Field, FieldId, Period, Result, SystemField, Timestamp, error, ipc, refuse};
-use quire_proto::{Change, File, Segment, Stamp};
+use quire_proto::{Change, File, KeyFile, Segment, Stamp};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::key_cursor::KeyIndex;
@@ -27,14 +26,13 @@ pub struct Part {
     pub(crate) stamp: Option<Arc<Stamp>>,
     pub(crate) key_fields: Vec<FieldId>,
     bounds: PeriodBounds,
-    key_range: (Bytes, Bytes),
     body: Body,
 }
 
 #[derive(Clone)]
 enum Body {
     Tail { rows: RecordBatch, ids: Vec<FieldId>, keys: Arc<KeyIndex> },
-    Segment { rows: Arc<File>, keys: Arc<File> },
+    Segment { rows: Arc<File>, indexes: Arc<[KeyFile]> },
 }
 
 /// Refuses a change whose rows could not be read back. Once in the WAL, it would stop every reader.
@@ -46,34 +44,31 @@ pub fn check_rows(change: &Change) -> Result<()> {
     Ok(())
 }
 
+fn are(fields: &[Field], ids: impl Iterator<Item = FieldId>) -> bool {
+    fields.iter().map(|field| field.id).eq(ids)
+}
+
 impl Part {
     pub(crate) fn in_memory(rows: RecordBatch, key_fields: Vec<FieldId>, versions: RoaringTreemap) -> Result<Self> {
         let (ids, mut bounds) = (rows::field_ids(rows.schema_ref())?, PeriodBounds::default());
         bounds.include(&rows, &ids);
         let keys = Arc::new(KeyIndex::in_memory(&Keys::of(&rows::columns(&rows, &ids, &key_fields)?)?));
-        let (row_count, key_range) = (rows.num_rows() as u32, keys.directory.key_range());
-        Ok(Self {
-            row_count,
-            versions,
-            stamp: None,
-            key_fields,
-            bounds,
-            key_range,
-            body: Body::Tail { rows, ids, keys },
-        })
+        let row_count = rows.num_rows() as u32;
+        Ok(Self { row_count, versions, stamp: None, key_fields, bounds, body: Body::Tail { rows, ids, keys } })
     }
 
     pub(crate) fn of_segment(segment: &Segment) -> Result<Self> {
-        let file =
-            |file: &Option<File>| file.clone().map(Arc::new).ok_or_else(|| error!(Damaged, "a segment lacks a file"));
+        let (Some(rows), Some(key)) = (&segment.rows, segment.indexes.first()) else {
+            refuse!(Damaged, "a segment lacks a file");
+        };
+        let &Segment { earliest_start, latest_start, earliest_end, .. } = segment;
         Ok(Self {
             row_count: segment.row_count,
             versions: bitmaps::decode(&segment.versions)?,
             stamp: segment.stamp.clone().map(Arc::new),
-            key_fields: FieldId::all(&segment.key_fields),
-            bounds: PeriodBounds { latest_start: segment.latest_start, earliest_end: segment.earliest_end },
-            key_range: (segment.min_key.clone(), segment.max_key.clone()),
-            body: Body::Segment { rows: file(&segment.rows)?, keys: file(&segment.keys)? },
+            key_fields: FieldId::all(&key.fields),
+            bounds: PeriodBounds { earliest_start, latest_start, earliest_end },
+            body: Body::Segment { rows: Arc::new(rows.clone()), indexes: segment.indexes.as_slice().into() },
         })
     }
 
@@ -98,11 +93,13 @@ impl Part {
         }
     }
 
-    /// The Parquet file and the key index, for a segment.
-    pub fn files(&self) -> Option<[&File; 2]> {
+    /// The Parquet file and then the side files, for a segment.
+    pub fn files(&self) -> Vec<&File> {
         match &self.body {
-            Body::Tail { .. } => None,
-            Body::Segment { rows, keys } => Some([rows, keys]),
+            Body::Tail { .. } => Vec::new(),
+            Body::Segment { rows, indexes } => {
+                [rows.as_ref()].into_iter().chain(indexes.iter().flat_map(|index| &index.file)).collect()
+            }
         }
     }
 
@@ -145,6 +142,12 @@ impl Part {
             .covers(window)
     }
 
+    /// No version's own period starts before this.
+    pub(crate) fn earliest_start(&self) -> Timestamp {
+        let starts = self.bounds.earliest_start.into_iter().chain(self.stamp.as_ref().map(|stamp| stamp.time));
+        starts.min().map_or(Timestamp::EVER, Timestamp)
+    }
+
     /// The period of every version, if none gave one of its own.
     pub(crate) fn shared_period(&self) -> Option<Period> {
         let stamp =
@@ -169,18 +172,25 @@ impl Part {
 
     /// Whether an index on these fields could hold a key between the two.
     pub(crate) fn may_hold(&self, fields: &[Field], low: &[u8], high: &[u8]) -> bool {
-        !self.is_keyed_by(fields) || (self.key_range.0.as_ref() <= high && low <= self.key_range.1.as_ref())
+        match (&self.body, self.stored_index(fields)) {
+            (Body::Tail { keys, .. }, _) if are(fields, self.key_fields.iter().copied()) => {
+                keys.directory.may_hold(low, high)
+            }
+            (_, Some(index)) => index.min_key.as_ref() <= high && low <= index.max_key.as_ref(),
+            _ => true,
+        }
     }
 
-    fn is_keyed_by(&self, fields: &[Field]) -> bool {
-        fields.iter().map(|field| &field.id).eq(&self.key_fields)
+    fn stored_index(&self, fields: &[Field]) -> Option<&KeyFile> {
+        let Body::Segment { indexes, .. } = &self.body else { return None };
+        indexes.iter().find(|index| are(fields, index.fields.iter().copied().map(FieldId)))
     }
 
-    /// The stored key index, or for other fields one that is built from the rows.
+    /// The stored index on these fields, or if the part is older than that index, one that is built from the rows.
     pub(crate) async fn index(self: &Arc<Self>, files: &Files, fields: &[Field]) -> Result<Arc<KeyIndex>> {
-        match &self.body {
-            Body::Tail { keys, .. } if self.is_keyed_by(fields) => return Ok(keys.clone()),
-            Body::Segment { keys, .. } if self.is_keyed_by(fields) => return KeyIndex::of_file(files, keys).await,
+        match (&self.body, self.stored_index(fields).and_then(|index| index.file.as_ref())) {
+            (Body::Tail { keys, .. }, _) if are(fields, self.key_fields.iter().copied()) => return Ok(keys.clone()),
+            (_, Some(file)) => return KeyIndex::of_file(files, file).await,
             _ => {}
         }
         // A definition that is tried and refused leaves its field's id free for another.

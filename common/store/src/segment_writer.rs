@@ -15,7 +15,7 @@ use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::ColumnPath;
 use quire_index::{Keys, key_index};
 use quire_model::{Error, FieldId, Result, SystemField, error, ipc};
-use quire_proto::Segment;
+use quire_proto::{KeyFile, Segment};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::Staging;
@@ -59,7 +59,8 @@ impl Sizes {
 
 pub(crate) struct SegmentWriter {
     sizes: Sizes,
-    key_fields: Vec<FieldId>,
+    /// The sets of fields to index: the key first.
+    unique_sets: Vec<Vec<FieldId>>,
     open: Option<OpenSegment>,
     /// Without their versions and stamps, which the caller knows.
     finished: Vec<Segment>,
@@ -74,7 +75,8 @@ struct OpenSegment {
     group_rows: usize,
     group_bytes: usize,
     encoding: VecDeque<JoinHandle<Result<Vec<ArrowColumnChunk>, ParquetError>>>,
-    keys: Keys,
+    keys: Vec<(Vec<FieldId>, Keys)>,
+    row_count: usize,
     bounds: PeriodBounds,
     nan_fields: BTreeSet<FieldId>,
 }
@@ -84,8 +86,8 @@ fn failure(cause: impl std::fmt::Display) -> Error {
 }
 
 impl SegmentWriter {
-    pub fn new(key_fields: Vec<FieldId>, sizes: Sizes) -> Self {
-        Self { sizes, key_fields, open: None, finished: Vec::new() }
+    pub fn new(unique_sets: Vec<Vec<FieldId>>, sizes: Sizes) -> Self {
+        Self { sizes, unique_sets, open: None, finished: Vec::new() }
     }
 
     /// Appends stored rows. Rows of another layout start another segment.
@@ -95,14 +97,15 @@ impl SegmentWriter {
         }
         let open = match &mut self.open {
             Some(open) => open,
-            none => none.insert(OpenSegment::new(batch.schema(), &self.key_fields)?),
+            none => none.insert(OpenSegment::new(batch.schema(), &self.unique_sets)?),
         };
-        open.push(batch, &self.key_fields)?;
+        open.push(batch)?;
         if open.group_rows >= self.sizes.group_rows || open.group_bytes >= self.sizes.group_bytes {
             open.collect_groups(self.sizes.encoders - 1).await?;
             open.start_group()?;
-            let bytes = open.file.bytes_written() + open.keys.memory_bytes();
-            if open.keys.rows() >= self.sizes.segment_rows || bytes >= self.sizes.segment_bytes {
+            let bytes =
+                open.file.bytes_written() + open.keys.iter().map(|(_, keys)| keys.memory_bytes()).sum::<usize>();
+            if open.row_count >= self.sizes.segment_rows || bytes >= self.sizes.segment_bytes {
                 self.close(staging).await?;
             }
         }
@@ -117,22 +120,21 @@ impl SegmentWriter {
     async fn close(&mut self, staging: &mut Staging) -> Result<()> {
         let Some(mut open) = self.open.take() else { return Ok(()) };
         open.start_group()?;
-        let keys = std::mem::take(&mut open.keys);
-        let row_count = keys.rows() as u32;
-        let (index, directory) = spawn_blocking(move || key_index::build(&keys)).await.map_err(failure)?;
-        let keys = staging.put("keys", index).await?;
+        let mut indexes = Vec::new();
+        for (fields, keys) in std::mem::take(&mut open.keys) {
+            let (index, directory) = spawn_blocking(move || key_index::build(&keys)).await.map_err(failure)?;
+            let (file, (min_key, max_key)) = (Some(staging.put("keys", index).await?), directory.key_range());
+            indexes.push(KeyFile { fields: FieldId::stored(&fields), file, min_key, max_key });
+        }
         open.collect_groups(0).await?;
         let nan_fields: Vec<_> = open.nan_fields.iter().map(FieldId::to_string).collect();
         open.file.append_key_value_metadata(KeyValue::new(NAN_FIELDS_KEY.into(), nan_fields.join(",")));
         let rows = staging.put("parquet", open.file.into_inner().map_err(failure)?.into()).await?;
-        let (min_key, max_key) = directory.key_range();
         self.finished.push(Segment {
             rows: Some(rows),
-            keys: Some(keys),
-            row_count,
-            key_fields: FieldId::stored(&self.key_fields),
-            min_key,
-            max_key,
+            indexes,
+            row_count: open.row_count as u32,
+            earliest_start: open.bounds.earliest_start,
             latest_start: open.bounds.latest_start,
             earliest_end: open.bounds.earliest_end,
             ..Segment::default()
@@ -142,7 +144,7 @@ impl SegmentWriter {
 }
 
 impl OpenSegment {
-    fn new(schema: SchemaRef, key_fields: &[FieldId]) -> Result<Self> {
+    fn new(schema: SchemaRef, unique_sets: &[Vec<FieldId>]) -> Result<Self> {
         let ids = rows::field_ids(&schema)?;
         let mut properties = WriterProperties::builder()
             .set_compression(Compression::LZ4_RAW)
@@ -155,7 +157,7 @@ impl OpenSegment {
         let rising = [SystemField::ValidFrom, SystemField::SystemFrom, SystemField::Commit].map(SystemField::id);
         for (column, id) in schema.fields().iter().zip(&ids) {
             let is_whole = matches!(column.data_type(), DataType::Int64 | DataType::Timestamp(..));
-            if is_whole && (key_fields.first() == Some(id) || rising.contains(id)) {
+            if is_whole && (unique_sets[0].first() == Some(id) || rising.contains(id)) {
                 let path = ColumnPath::new(vec![column.name().clone()]);
                 properties = properties.set_column_dictionary_enabled(path.clone(), false);
                 properties = properties.set_column_encoding(path, Encoding::DELTA_BINARY_PACKED);
@@ -163,7 +165,10 @@ impl OpenSegment {
         }
         let writer = ArrowWriter::try_new(Vec::new(), schema.clone(), Some(properties.build()));
         let (file, columns) = writer.and_then(ArrowWriter::into_serialized_writer).map_err(failure)?;
+        // Rows that are older than a field of an index get no file for it.
+        let stored = unique_sets.iter().filter(|set| set.iter().all(|id| ids.contains(id)));
         Ok(Self {
+            keys: stored.map(|set| (set.clone(), Keys::default())).collect(),
             schema,
             ids,
             file,
@@ -172,14 +177,17 @@ impl OpenSegment {
             group_rows: 0,
             group_bytes: 0,
             encoding: VecDeque::new(),
-            keys: Keys::default(),
+            row_count: 0,
             bounds: PeriodBounds::default(),
             nan_fields: BTreeSet::new(),
         })
     }
 
-    fn push(&mut self, batch: RecordBatch, key_fields: &[FieldId]) -> Result<()> {
-        self.keys.append(&rows::columns(&batch, &self.ids, key_fields)?)?;
+    fn push(&mut self, batch: RecordBatch) -> Result<()> {
+        for (fields, keys) in &mut self.keys {
+            keys.append(&rows::columns(&batch, &self.ids, fields)?)?;
+        }
+        self.row_count += batch.num_rows();
         self.bounds.include(&batch, &self.ids);
         for (column, id) in batch.columns().iter().zip(&self.ids) {
             if column.as_primitive_opt::<Float64Type>().is_some_and(|floats| floats.values().iter().any(|x| x.is_nan()))

@@ -72,11 +72,11 @@ impl Snapshot {
         self.tables.get(&id).cloned().unwrap_or_default()
     }
 
-    /// The path of every file that it refers to.
-    pub fn paths(&self) -> impl Iterator<Item = &str> {
-        let files = self.tables.values().flat_map(|table| {
-            table.parts().filter_map(|part| part.files()).flatten().chain(table.closure_files.iter())
-        });
+    /// The path of every file that it refers to. No statement can read a table that no longer exists.
+    pub fn paths(&self, exists: impl Fn(TableId) -> bool) -> impl Iterator<Item = &str> {
+        let tables = self.tables.iter().filter(move |(id, _)| exists(**id));
+        let files =
+            tables.flat_map(|(_, table)| table.parts().flat_map(|part| part.files()).chain(table.closure_files.iter()));
         files.map(|file| file.path.as_str()).chain([self.manifest_path.as_ref()])
     }
 }

@@ -11,9 +11,11 @@ use quire_model::{Error, Result, error, refuse};
 
 use crate::disk::{Disk, DiskFile};
 
-/// Holds the number of the file's first frame, and a random salt.
+/// Holds the number of the file's first frame, a random salt, and the file's length.
 const FILE: Format = Format { magic: *b"QWAL", version: 1 };
-const FILE_HEAD_BYTES: usize = HEADER_BYTES + 16 + CHECKSUM_BYTES;
+const FILE_HEAD_BYTES: usize = HEADER_BYTES + 24 + CHECKSUM_BYTES;
+/// A file's last bytes become its salt once the next file exists, so that the loss of that one shows.
+const MARK_BYTES: usize = 8;
 /// Holds the file's salt, the frame's number, the payload's length, and the payload. No user knows the salt, so no
 /// value inside a torn frame can pass for a later frame.
 const FRAME: Format = Format { magic: *b"QFRM", version: 1 };
@@ -33,6 +35,7 @@ struct OpenFile {
     file: Box<dyn DiskFile>,
     salt: u64,
     end: usize,
+    /// Where the mark lies.
     bytes: usize,
 }
 
@@ -75,11 +78,15 @@ impl Wal {
         let (first, path) = (self.files[place], self.path(self.files[place]));
         let name = self.disk.name(&path);
         let named = |cause| Error::from(cause).within(&name);
-        let contents = Bytes::from(self.disk.read(&path).map_err(named)?);
-        let mut head = FILE.open(&contents.slice(..FILE_HEAD_BYTES.min(contents.len())), &name)?;
-        let (Ok(stored_first), Ok(salt)) = (head.try_get_u64_le(), head.try_get_u64_le()) else {
-            refuse!(Damaged, "{name} is damaged: its header is cut short");
-        };
+        let mut contents = Bytes::from(self.disk.read(&path).map_err(named)?);
+        let head =
+            contents.get(..FILE_HEAD_BYTES).ok_or_else(|| error!(Damaged, "{name} is damaged: it is cut short"))?;
+        let mut head = FILE.open(&contents.slice_ref(head), &name)?;
+        let (stored_first, salt) = (head.get_u64_le(), head.get_u64_le());
+        if head.get_u64_le() != contents.len() as u64 {
+            refuse!(Damaged, "{name} is damaged: it has another length than it was made with");
+        }
+        let mark = contents.split_off(contents.len() - MARK_BYTES);
         let (mut payloads, mut end) = (Vec::new(), FILE_HEAD_BYTES);
         while let Some((number, payload)) = frame_at(&contents, end, salt)
             && number == first + payloads.len() as u64
@@ -88,9 +95,14 @@ impl Wal {
             payloads.push(payload);
         }
         self.next_frame = first + payloads.len() as u64;
-        let goes_on = memchr::memmem::find_iter(&contents[end..], &FRAME.magic)
-            .any(|at| frame_at(&contents, end + at, salt).is_some());
+        // Only the frame that was being written can have left its salt and number beyond the last sound one.
+        let is_later =
+            |at: usize| (&contents[end + at + 8..]).try_get_u64_le().is_ok_and(|number| number > self.next_frame);
+        let goes_on = memchr::memmem::find_iter(&contents[end..], &salt.to_le_bytes()).any(is_later);
         let next_file = self.files.get(place + 1);
+        if next_file.is_none() && mark == salt.to_le_bytes()[..] {
+            refuse!(Damaged, "{name} is damaged: the file that follows it is missing");
+        }
         if stored_first != first || goes_on || next_file.is_some_and(|next| *next != self.next_frame) {
             refuse!(
                 Damaged,
@@ -124,18 +136,22 @@ impl Wal {
         if self.has_room(payload_bytes) {
             return Ok(());
         }
-        // Files start small and double, so that an idle branch costs little. Even a failed creation may have left a
+        // Files start small and grow, so that an idle branch costs little. Even a failed creation may have left a
         // file that claims the next frame, so the old one is closed first.
-        let last_bytes = self.open.take().map_or(0, |open| open.bytes);
-        let usual = (2 * last_bytes).clamp(self.max_file_bytes / 64, self.max_file_bytes);
-        let bytes = usual.max(FILE_HEAD_BYTES + FRAME_OVERHEAD_BYTES + payload_bytes);
+        let last = self.open.take();
+        let last_bytes = last.as_ref().map_or(0, |last| last.bytes + MARK_BYTES);
+        let usual = (4 * last_bytes).clamp(self.max_file_bytes / 16, self.max_file_bytes);
+        let bytes = usual.max(FILE_HEAD_BYTES + FRAME_OVERHEAD_BYTES + payload_bytes + MARK_BYTES);
         let (path, salt) = (self.path(self.next_frame), rand::random::<u64>());
-        let head = FILE.seal(&[&self.next_frame.to_le_bytes(), &salt.to_le_bytes()]);
+        let head = FILE.seal(&[&self.next_frame.to_le_bytes(), &salt.to_le_bytes(), &(bytes as u64).to_le_bytes()]);
         let file = self.disk.create(&path, &head, bytes as u64).and_then(|()| self.disk.open(&path));
         let file = file.map_err(|cause| Error::from(cause).within("cannot extend the WAL"))?;
-        self.open = Some(OpenFile { file, salt, end: FILE_HEAD_BYTES, bytes });
+        self.open = Some(OpenFile { file, salt, end: FILE_HEAD_BYTES, bytes: bytes - MARK_BYTES });
         if self.files.last() != Some(&self.next_frame) {
             self.files.push(self.next_frame);
+            if let Some(OpenFile { mut file, salt, bytes, .. }) = last {
+                file.write_at(bytes as u64, &salt.to_le_bytes()).and_then(|()| file.sync())?;
+            }
         }
         Ok(())
     }
@@ -159,8 +175,8 @@ impl Wal {
     /// Removes the files that hold only frames before this one. The last file always stays.
     pub fn trim(&mut self, before_frame: u64) -> Result<()> {
         while self.files.get(1).is_some_and(|second| *second <= before_frame) {
-            let first = self.files.remove(0);
-            self.disk.remove(&self.path(first))?;
+            self.disk.remove(&self.path(self.files[0]))?;
+            self.files.remove(0);
         }
         Ok(())
     }
@@ -219,11 +235,29 @@ mod tests {
                     assert_eq!(recover(folder.path(), 0, 64 << 10).unwrap().1, ["first", "second", "x"]);
                 }
                 Err(refusal) => {
-                    assert!(at < ends[1] && refusal.code == Code::Damaged, "byte {at}");
+                    // A changed number makes the last frame look like a later one.
+                    assert!(at < ends[1] + FRAME_OVERHEAD_BYTES && refusal.code == Code::Damaged, "byte {at}");
                     assert!(refusal.message.contains(path.to_str().unwrap()));
                 }
             }
         }
+    }
+
+    #[test]
+    fn a_shortened_file_a_lost_last_file_and_damage_to_the_last_two_frames_are_no_torn_writes() {
+        let is_damaged = |folder: &Path| recover(folder, 0, 1).is_err_and(|refusal| refusal.code == Code::Damaged);
+        let folder = tempfile::tempdir().unwrap();
+        let (path, ends) = write(folder.path(), 64 << 10);
+        let mut contents = std::fs::read(&path).unwrap();
+        std::fs::write(&path, &contents[..ends[0] + MARK_BYTES]).unwrap();
+        assert!(is_damaged(folder.path()));
+        ends[1..].iter().for_each(|end| contents[end - 1] ^= 1);
+        std::fs::write(&path, contents).unwrap();
+        assert!(is_damaged(folder.path()));
+
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::remove_file(write(folder.path(), 1).0.with_file_name(format!("{:020}.wal", 2))).unwrap();
+        assert!(is_damaged(folder.path()));
     }
 
     #[test]

@@ -102,7 +102,8 @@ impl Calls<'_> {
 
     async fn put(&self, mut messages: Streaming<FlightData>) -> Result<PutResult> {
         let first = messages.message().await.map_err(refusal)?;
-        let first = first.ok_or_else(|| error!(Protocol, "the upload is empty; send at least one batch, which may have no rows"))?;
+        let first = first
+            .ok_or_else(|| error!(Protocol, "the upload is empty; send at least one batch, which may have no rows"))?;
         let command = command(first.flight_descriptor.clone().unwrap_or_default().cmd)?;
         let rows = uploads::rows(stream::iter([Ok(first)]).chain(messages));
         let count = match command {

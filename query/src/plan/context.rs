@@ -8,16 +8,17 @@ use datafusion::catalog::TableFunctionArgs;
 use datafusion::common::{DFSchema, Result as Planned, TableReference};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::cte_worktable::CteWorkTable;
-use datafusion::datasource::{MemTable, TableProvider, ViewTable, provider_as_source};
+use datafusion::datasource::{MemTable, ViewTable, provider_as_source};
 use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
-use datafusion::logical_expr::simplify::SimplifyContext;
+
 use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, ScalarUDF, TableSource, WindowUDF};
-use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+
 use datafusion::sql::sqlparser::ast;
 use quire_model::catalog::Relation;
 use quire_model::names::{shown, suggestion};
 use quire_model::{Period, Result, Type, error, refuse};
 
+use super::relations::Keyed;
 use super::{Planner, TARGET_SCHEMA, expressions, functions};
 use crate::errors::{Refused, carried};
 use crate::info::system_table;
@@ -34,7 +35,7 @@ impl<'a> Context<'a> {
         Self { planner, hidden }
     }
 
-    fn table(&self, name: &TableReference) -> Result<Arc<dyn TableProvider>> {
+    fn table(&self, name: &TableReference) -> Result<Arc<dyn TableSource>> {
         let scope = self.planner.scope;
         let is_here = name.catalog().is_none_or(|database| database == scope.settings.location.database);
         let window = match name.schema() {
@@ -42,7 +43,7 @@ impl<'a> Context<'a> {
             Some(TARGET_SCHEMA) => Period::since(scope.now.next()),
             Some("system") if is_here => {
                 let rows = system_table(scope, name.table())?;
-                return Ok(Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]]).refused()?));
+                return Ok(provider_as_source(Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]]).refused()?)));
             }
             _ => refuse!(UnknownTable, "table {} does not exist", shown(&name.to_string())),
         };
@@ -51,15 +52,23 @@ impl<'a> Context<'a> {
             self.planner.named.borrow_mut().insert(relation.id());
         }
         Ok(match relation {
-            Relation::Table(table) => Arc::new(TableScan::new(scope, table, &self.hidden, window)),
-            Relation::View(view) => Arc::new(ViewTable::new(self.planner.unfinished_view(view)?, None)),
+            Relation::Table(table) => {
+                let scan = TableScan::new(scope, table, &self.hidden, window);
+                match (scan.unique_places(), provider_as_source(Arc::new(scan))) {
+                    (Some(key), scan) => Arc::new(Keyed::new(scan, key)),
+                    (None, scan) => scan,
+                }
+            }
+            Relation::View(view) => {
+                provider_as_source(Arc::new(ViewTable::new(self.planner.unfinished_view(view)?, None)))
+            }
         })
     }
 }
 
 impl ContextProvider for Context<'_> {
     fn get_table_source(&self, name: TableReference) -> Planned<Arc<dyn TableSource>> {
-        self.table(&name).map(provider_as_source).map_err(carried)
+        self.table(&name).map_err(carried)
     }
 
     fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> Planned<Arc<dyn TableSource>> {
@@ -73,10 +82,7 @@ impl ContextProvider for Context<'_> {
                 suggestion(name, functions.keys())
             ))
         })?;
-        let simplifier = ExprSimplifier::new(SimplifyContext::builder().build());
-        let value = |argument| {
-            simplifier.simplify(simplifier.coerce(expressions::conform(scope, argument, &nothing)?.data, &nothing)?)
-        };
+        let value = |argument| expressions::folded(expressions::conform(scope, argument, &nothing)?.data, &nothing);
         let arguments = arguments.into_iter().map(value).collect::<Planned<Vec<_>>>()?;
         function
             .create_table_provider_with_args(TableFunctionArgs::new(&arguments, &scope.engine.state))
@@ -88,7 +94,7 @@ impl ContextProvider for Context<'_> {
     }
 
     fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
-        self.planner.scope.engine.state.expr_planners()
+        &self.planner.scope.engine.planners
     }
 
     fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {

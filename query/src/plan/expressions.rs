@@ -4,17 +4,21 @@
 //! - A float and a decimal meet as floats, and times meet in microseconds.
 //! - Integer arithmetic fails on overflow, and division on zero.
 
+use arrow::array::{Array, AsArray};
 use arrow::datatypes::{DataType, TimeUnit};
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result as Planned, ScalarValue};
+use datafusion::functions_nested::expr_fn::array_has;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, binary_expr, lit};
+use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use quire_model::convert::{convert, is_text, text};
 use quire_model::{Type, error};
 
-use super::aggregates;
 use super::functions::{Cast, Checked, Constant, exact_decimal};
+use super::{aggregates, kernels, relations, times};
 use crate::Scope;
 use crate::errors::carried;
 
@@ -29,8 +33,10 @@ pub(super) fn conform_plan(scope: &Scope, plan: LogicalPlan) -> Planned<LogicalP
             Ok(conform(scope, expr, &schema)?.update_data(|expr| name.restore(expr)))
         };
         // Each member of a grouping set is an output of its own.
-        let plan = plan.map_expressions(|expr| if matches!(expr, Expr::GroupingSet(_)) { expr.map_children(named) } else { named(expr) })?;
-        aggregates::conform(plan.data.recompute_schema()?, &schema).map(Transformed::yes)
+        let plan = plan.map_expressions(|expr| {
+            if matches!(expr, Expr::GroupingSet(_)) { expr.map_children(named) } else { named(expr) }
+        })?;
+        aggregates::conform(relations::conform(plan.data.recompute_schema()?)?, &schema).map(Transformed::yes)
     });
     Ok(conformed?.data)
 }
@@ -40,10 +46,19 @@ pub(super) fn conform(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<T
         Ok(Transformed::yes(match expr {
             Expr::Placeholder(ref parameter) => match &scope.parameters {
                 Some(row) => {
-                    let place = parameter.id[1..].parse().ok().map(|number: usize| number - 1).filter(|place| *place < row.num_columns());
-                    let place = place.ok_or_else(|| carried(error!(UnknownParameter, "there is no parameter {}", parameter.id)))?;
+                    let place = parameter.id[1..]
+                        .parse()
+                        .ok()
+                        .map(|number: usize| number - 1)
+                        .filter(|place| *place < row.num_columns());
+                    let place = place
+                        .ok_or_else(|| carried(error!(UnknownParameter, "there is no parameter {}", parameter.id)))?;
                     let value = lit(ScalarValue::try_from_array(row.column(place), 0)?);
-                    if Type::of(row.schema_ref().field(place)) == Ok(Type::Json) { Cast::of(value, Type::Json) } else { value }
+                    if Type::of(row.schema_ref().field(place)) == Ok(Type::Json) {
+                        Cast::of(value, Type::Json)
+                    } else {
+                        value
+                    }
                 }
                 None => expr,
             },
@@ -53,11 +68,11 @@ pub(super) fn conform(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<T
                 Checked::of(lit(0i64), Operator::Minus, as_int(*value, schema), DataType::Int64)
             }
             Expr::Between(mut between) => {
-                meet(vec![&mut between.expr, &mut between.low, &mut between.high], schema)?;
+                compare(vec![&mut between.expr, &mut between.low, &mut between.high], schema)?;
                 Expr::Between(between)
             }
             Expr::InList(mut within) => {
-                meet(std::iter::once(within.expr.as_mut()).chain(&mut within.list).collect(), schema)?;
+                compare(std::iter::once(within.expr.as_mut()).chain(&mut within.list).collect(), schema)?;
                 Expr::InList(within)
             }
             Expr::Case(mut case) => {
@@ -90,16 +105,50 @@ fn function(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
             return Ok(Cast::of(Cast::of(call.args.remove(0), exact), Type::Int));
         }
     }
-    if ["coalesce", "nullif", "greatest", "least", "nvl"].contains(&call.name()) {
-        meet(call.args.iter_mut().collect(), schema)?;
+    match (call.func.name(), call.args.as_mut_slice()) {
+        ("coalesce" | "nullif" | "nvl", values) => meet(values.iter_mut().collect(), schema)?,
+        ("greatest" | "least", values) => {
+            let mut values: Vec<_> = values.iter_mut().collect();
+            times::measure(&mut values, schema);
+            meet(values, schema)?;
+        }
+        (name, [value, list]) if name == kernels::MEMBER.name && !matches!(list, Expr::Placeholder(_)) => {
+            return member(std::mem::take(value), std::mem::take(list), schema);
+        }
+        _ => {}
     }
-    // DataFusion would take a date to nanoseconds, which end in 2262.
-    if call.name() == "date_trunc"
-        && let Some(time) = call.args.get_mut(1).filter(|time| type_of(time, schema) == DataType::Date32)
-    {
-        *time = Cast::of(std::mem::take(time), Type::Timestamp);
+    Ok(times::function(call, schema))
+}
+
+/// `value = ANY (list)`. A constant list becomes `IN`, so that its items take the value's type and can name keys.
+fn member(mut value: Expr, list: Expr, schema: &DFSchema) -> Planned<Expr> {
+    let list = if is_untyped(&list) { Cast::of(list, Type::List(Type::String.into())) } else { list };
+    let list = if list.any_column_refs() { list } else { folded(list.clone(), schema).unwrap_or(list) };
+    let constant = list.as_literal().map(ScalarValue::to_array).transpose()?;
+    if constant.as_ref().is_some_and(|constant| constant.logical_null_count() > 0) {
+        return Ok(lit(ScalarValue::Boolean(None)));
     }
-    Ok(Expr::ScalarFunction(call))
+    if let Some(items) = constant.as_ref().and_then(|lists| lists.as_list_opt::<i32>()).map(|lists| lists.value(0)) {
+        let items = (0..items.len()).map(|place| ScalarValue::try_from_array(&items, place).map(lit));
+        let mut items = items.collect::<Planned<Vec<_>>>()?;
+        compare(std::iter::once(&mut value).chain(&mut items).collect(), schema)?;
+        return Ok(if items.is_empty() { lit(false) } else { value.in_list(items, false) });
+    }
+    if let (true, Ok(Type::List(item))) = (is_untyped(&value), Type::of(list.to_field(schema)?.1.as_ref())) {
+        value = Cast::of(value, *item);
+    }
+    Ok(kernels::FOUND_IN.of([array_has(list.clone(), value), list]))
+}
+
+/// The expression with its constant parts worked out.
+pub(super) fn folded(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
+    let simplifier = ExprSimplifier::new(SimplifyContext::builder().with_schema(schema.clone().into()).build());
+    simplifier.simplify(simplifier.coerce(expr, schema)?)
+}
+
+/// Whether this is written or bound text, which takes the type of what it meets.
+pub(super) fn is_untyped(value: &Expr) -> bool {
+    matches!(value, Expr::Literal(text, _) if is_text(&text.data_type()))
 }
 
 fn as_int(value: Expr, schema: &DFSchema) -> Expr {
@@ -111,7 +160,7 @@ pub(super) fn binary(mut left: Expr, operator: Operator, mut right: Expr, schema
         Divide, Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, Minus, Modulo, Multiply, NotEq, Plus,
     };
     if matches!(operator, Eq | NotEq | Lt | LtEq | Gt | GtEq | IsDistinctFrom | IsNotDistinctFrom) {
-        meet(vec![&mut left, &mut right], schema)?;
+        compare(vec![&mut left, &mut right], schema)?;
     }
     if !matches!(operator, Plus | Minus | Multiply | Divide | Modulo) {
         return Ok(binary_expr(left, operator, right));
@@ -138,6 +187,7 @@ pub(super) fn binary(mut left: Expr, operator: Operator, mut right: Expr, schema
         {
             binary_expr(Cast::of(left, Type::Decimal { precision: 38, scale: DIVIDEND_SCALE }), Divide, right)
         }
+        (a, Plus | Minus, b) if a.is_temporal() || b.is_temporal() => times::sum(left, operator, right, schema),
         _ => binary_expr(left, operator, right),
     })
 }
@@ -171,9 +221,14 @@ fn fold_exactly(left: &Expr, operator: Operator, right: &Expr) -> Option<f64> {
     format!("{digits}e-{scale}").parse().ok()
 }
 
+fn compare(mut values: Vec<&mut Expr>, schema: &DFSchema) -> Planned<()> {
+    times::measure(&mut values, schema);
+    times::keep_dates(&mut values, schema);
+    meet(values, schema)
+}
+
 /// Brings values that are compared or chosen between towards one type, where DataFusion would pick a wrong one.
 fn meet(mut values: Vec<&mut Expr>, schema: &DFSchema) -> Planned<()> {
-    let is_untyped = |value: &Expr| matches!(value, Expr::Literal(text, _) if is_text(&text.data_type()));
     let typed = values.iter().filter(|value| !is_untyped(value)).filter_map(|value| value.to_field(schema).ok());
     let typed: Vec<_> = typed
         .filter(|(_, field)| !field.data_type().is_null())

@@ -13,6 +13,7 @@ use quire_model::convert::convert;
 use quire_model::convert::text::MICROS_PER_DAY;
 use quire_model::{Result, Type, error, refuse};
 
+use super::kernels::Kernel;
 use crate::Scope;
 use crate::errors::carried;
 
@@ -40,7 +41,9 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
         _ => {
             return match name.strip_prefix(CAST_PREFIX) {
                 Some(to) => Type::parse(to).ok().map(|to| Arc::new(Cast::function(to))),
-                None => scope.engine.state.scalar_functions().get(name).cloned(),
+                None => Kernel::named(name)
+                    .map(Arc::new)
+                    .or_else(|| scope.engine.state.scalar_functions().get(name).cloned()),
             };
         }
     };

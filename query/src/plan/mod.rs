@@ -4,10 +4,16 @@ mod aggregates;
 mod context;
 mod expressions;
 mod functions;
+mod kernels;
+mod operators;
 mod output_names;
 mod provenance;
+mod relations;
 mod rewrite;
 mod slot;
+mod spellings;
+mod times;
+mod yielding;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
@@ -17,6 +23,8 @@ use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::planner::ExprPlanner;
 use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_plan::{PhysicalExpr, execute_stream};
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
@@ -28,6 +36,7 @@ use quire_model::names::shown;
 use quire_model::{Result, TableId, error, limits, refuse};
 pub(crate) use rewrite::{TARGET_SCHEMA, hidden_fields, select};
 pub(crate) use slot::Slot;
+pub(crate) use yielding::YieldingJoins;
 
 use self::context::Context;
 use crate::errors::{Refused, refusal};
@@ -37,6 +46,11 @@ use crate::{Rows, Scope};
 
 /// Views and `WITH` queries are copied into each place that uses them, so a short text can ask for a huge plan.
 const MAX_PLAN_NODES: usize = 5_000;
+
+/// Quire's own planner of expressions, and then DataFusion's.
+pub(crate) fn planners(state: &SessionState) -> Vec<Arc<dyn ExprPlanner>> {
+    std::iter::once(Arc::new(operators::Arithmetic) as _).chain(state.expr_planners().iter().cloned()).collect()
+}
 
 pub async fn query(scope: &Scope, select: &Select) -> Result<Rows> {
     let rows = run(scope, &Planner::new(scope).select(select)?).await?;
@@ -120,7 +134,9 @@ impl<'a> Planner<'a> {
 
     /// Gives the plan its parameters and PostgreSQL's behaviour.
     pub fn finish(&self, plan: LogicalPlan) -> Result<LogicalPlan> {
-        expressions::conform_plan(self.scope, plan).refused()
+        let plan = expressions::conform_plan(self.scope, plan).refused()?;
+        check_size(&plan)?;
+        Ok(plan)
     }
 
     fn parameter_types(&self) -> PlannerContext {

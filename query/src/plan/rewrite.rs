@@ -3,19 +3,16 @@
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
-use arrow::array::AsArray;
 use datafusion::sql::sqlparser::ast::{
-    self, BinaryOperator, CastKind, ExcludeSelectItem, Expr, FunctionArg, FunctionArgExpr, FunctionArgumentList,
-    FunctionArguments, JoinConstraint, JoinOperator, ObjectName, Query, Select, SelectItem,
-    SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, UnaryOperator, Value, VisitMut, VisitorMut,
+    self, ExcludeSelectItem, Expr, JoinConstraint, JoinOperator, LimitClause, ObjectName, Query, Select, SelectItem,
+    SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins, Value, VisitMut, VisitorMut,
     WildcardAdditionalOptions,
 };
 use quire_model::catalog::Relation;
-use quire_model::convert::text;
-use quire_model::{Code, Error, Field, Result, SystemField, Type, limits, refuse};
+use quire_model::{Error, Field, Result, SystemField, limits, refuse};
 
-use super::functions::{CAST_PREFIX, exact_decimal};
 use super::output_names;
+use super::spellings::{Copies, respell};
 use crate::Scope;
 use crate::syntax::{identifier, name_of, name_parts, stored_query};
 
@@ -51,7 +48,8 @@ pub(crate) fn hidden_fields(node: &mut impl VisitMut) -> BTreeSet<String> {
 
 /// Returns the hidden fields that tables must show for the tree to be planned.
 pub(super) fn rewrite(scope: &Scope, node: &mut impl VisitMut) -> Result<BTreeSet<String>> {
-    let mut rewriter = Rewriter { scope, hidden: hidden_fields(node), named_queries: Vec::new() };
+    let mut rewriter =
+        Rewriter { scope, hidden: hidden_fields(node), named_queries: Vec::new(), copies: Copies::default() };
     match node.visit(&mut rewriter) {
         ControlFlow::Break(refusal) => Err(refusal),
         ControlFlow::Continue(()) => Ok(rewriter.hidden),
@@ -63,6 +61,7 @@ struct Rewriter<'a> {
     hidden: BTreeSet<String>,
     /// The names that `WITH` gives, for each query around the one being visited.
     named_queries: Vec<Vec<String>>,
+    copies: Copies,
 }
 
 fn flow(outcome: Result<()>) -> ControlFlow<Error> {
@@ -77,7 +76,9 @@ impl VisitorMut for Rewriter<'_> {
         self.named_queries.push(named.collect());
         // Nothing is locked: every statement is serializable as it is.
         query.locks.clear();
-        flow(self.body(&mut query.body).map(|()| output_names::name_outputs(query)))
+        flow(
+            fetch_as_limit(query).and_then(|()| self.body(&mut query.body)).map(|()| output_names::name_outputs(query)),
+        )
     }
 
     fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<Error> {
@@ -86,7 +87,7 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
-        flow(expression(expr))
+        flow(respell(expr, &mut self.copies))
     }
 }
 
@@ -180,6 +181,9 @@ impl Rewriter<'_> {
 
     fn source(&self, table: &TableFactor, sources: &mut Vec<Source>) -> Result<()> {
         let (alias, path) = match table {
+            TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => {
+                refuse!(NotSupported, "TABLESAMPLE is not supported; filter with random() < fraction")
+            }
             TableFactor::NestedJoin { table_with_joins, alias: None } => {
                 return self.sources(table_with_joins, sources);
             }
@@ -237,98 +241,14 @@ fn without(mut options: WildcardAdditionalOptions, names: &[String]) -> Wildcard
     options
 }
 
-fn call(name: &str, arguments: Vec<Expr>) -> Expr {
-    let args = arguments.into_iter().map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))).collect();
-    Expr::Function(ast::Function {
-        name: vec![identifier(name)].into(),
-        uses_odbc_syntax: false,
-        parameters: FunctionArguments::None,
-        args: FunctionArguments::List(FunctionArgumentList { duplicate_treatment: None, args, clauses: Vec::new() }),
-        filter: None,
-        null_treatment: None,
-        over: None,
-        within_group: Vec::new(),
-    })
-}
-
-fn cast(value: Expr, to: &Type) -> Expr {
-    call(&format!("{CAST_PREFIX}{to}"), vec![value])
-}
-
-fn taken(expr: &mut Expr) -> Expr {
-    std::mem::replace(expr, Expr::value(Value::Null))
-}
-
-/// `None` for a type such as `interval`, which only an expression can have. Those stay DataFusion's.
-fn own_type(written: &ast::DataType) -> Result<Option<Type>> {
-    match Type::parse(&written.to_string()) {
-        Err(Error { code: Code::NotSupported, .. }) => Ok(None),
-        found => found.map(Some),
+fn fetch_as_limit(query: &mut Query) -> Result<()> {
+    let Some(fetch) = query.fetch.take() else { return Ok(()) };
+    let none = LimitClause::LimitOffset { limit: None, offset: None, limit_by: Vec::new() };
+    match query.limit_clause.get_or_insert(none) {
+        LimitClause::LimitOffset { limit: limit @ None, .. } if !fetch.with_ties && !fetch.percent => {
+            *limit = Some(fetch.quantity.unwrap_or(Expr::value(Value::Number("1".into(), false))));
+            Ok(())
+        }
+        _ => refuse!(NotSupported, "FETCH takes a number of rows, with no LIMIT, PERCENT or WITH TIES"),
     }
-}
-
-fn expression(expr: &mut Expr) -> Result<()> {
-    match expr {
-        Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr: value, data_type, .. } => {
-            if let Some(to) = own_type(data_type)? {
-                let chars = Type::max_chars(&data_type.to_string());
-                *expr = cast(taken(value), &to);
-                if let Some(chars) = chars {
-                    *expr = call("left", vec![taken(expr), Expr::value(Value::Number(chars.to_string(), false))]);
-                }
-            }
-        }
-        Expr::TypedString(typed) => {
-            if let Some(to) = own_type(&typed.data_type)? {
-                *expr = cast(Expr::Value(typed.value.clone()), &to);
-            }
-        }
-        // A number that neither an int nor a float holds exactly is a decimal.
-        Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) => {
-            let is_exact = digits.parse::<i64>().is_ok() || digits.bytes().filter(u8::is_ascii_digit).count() <= 15;
-            if let (false, Some(to)) = (is_exact, exact_decimal(digits)) {
-                *expr = cast(Expr::value(Value::SingleQuotedString(digits.clone())), &to);
-            }
-        }
-        Expr::UnaryOp { op: UnaryOperator::Minus, expr: value } if is_least_integer(value) => {
-            *expr = cast(Expr::value(Value::SingleQuotedString(i64::MIN.to_string())), &Type::Int);
-        }
-        // The library's `->` gives a union of types; PostgreSQL's gives JSON.
-        Expr::BinaryOp { left, op: BinaryOperator::Arrow, right } => {
-            *expr = cast(call("json_get_json", vec![taken(left), taken(right)]), &Type::Json);
-        }
-        Expr::BinaryOp { left, op: op @ (BinaryOperator::HashArrow | BinaryOperator::HashLongArrow), right } => {
-            let arguments = std::iter::once(taken(left)).chain(json_path(right)?).collect();
-            *expr = match op {
-                BinaryOperator::HashArrow => cast(call("json_get_json", arguments), &Type::Json),
-                _ => call("json_as_text", arguments),
-            };
-        }
-        // To DataFusion `^` is exclusive or.
-        Expr::BinaryOp { left, op: BinaryOperator::PGExp, right } => {
-            *expr = call("power", vec![cast(taken(left), &Type::Float), cast(taken(right), &Type::Float)]);
-        }
-        _ => {}
-    }
-    Ok(())
-}
-
-/// The steps of a path such as `'{tags,0}'`. A number steps into an array.
-fn json_path(path: &Expr) -> Result<Vec<Expr>> {
-    let Expr::Value(ast::ValueWithSpan { value: Value::SingleQuotedString(path), .. }) = path else {
-        refuse!(NotSupported, "#> and #>> take a literal path, such as '{{a,0}}'");
-    };
-    let steps =
-        text::column([Some(path.as_str())].into_iter(), &Type::List(Type::String.into()))?.as_list::<i32>().value(0);
-    let step = |step: Option<&str>| match step {
-        Some(index) if index.parse::<u32>().is_ok() => Value::Number(index.into(), false),
-        step => step.map_or(Value::Null, |name| Value::SingleQuotedString(name.into())),
-    };
-    Ok(steps.as_string::<i32>().iter().map(step).map(Expr::value).collect())
-}
-
-/// Whether this is what the digits of the least `int` have become, being one too many without their sign.
-fn is_least_integer(value: &Expr) -> bool {
-    let digits = Expr::value(Value::SingleQuotedString(i64::MIN.unsigned_abs().to_string()));
-    matches!(value, Expr::Function(_)) && *value == cast(digits, &Type::Decimal { precision: 19, scale: 0 })
 }

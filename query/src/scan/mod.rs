@@ -47,6 +47,12 @@ impl TableScan {
         Self { scope: scope.clone(), table: table.clone(), fields, schema, window }
     }
 
+    /// Where the key's fields are among the columns, if no two rows can share them.
+    pub fn unique_places(&self) -> Option<Vec<usize>> {
+        let places = self.table.key.iter().map(|id| self.fields.iter().position(|field| field.id == *id));
+        places.collect::<Option<_>>().filter(|_| self.window == Period::at(self.window.from))
+    }
+
     async fn source(&self, session: &dyn Session, wanted: Arc<[Field]>, filters: &[Expr]) -> Result<Source> {
         let (reader, mut bounds) = (self.scope.open(&self.table).await?, Bounds::new(&wanted));
         let key_fields: Vec<_> = self.table.fields_with(&self.table.key).cloned().collect();

@@ -36,7 +36,8 @@ pub(super) fn read(text: &str) -> Result<(Vec<TokenWithSpan>, Vec<String>)> {
 /// About how many bytes the text's tokens and trees take. Only a mark outside quotes can start another token.
 pub fn memory_to_parse(text: &str) -> usize {
     let outside_quotes = text.split('\'').step_by(2).flat_map(str::bytes);
-    4 * text.len() + 256 * outside_quotes.filter(|byte| byte.is_ascii_punctuation() || byte.is_ascii_whitespace()).count()
+    4 * text.len()
+        + 256 * outside_quotes.filter(|byte| byte.is_ascii_punctuation() || byte.is_ascii_whitespace()).count()
 }
 
 /// One level of brackets: the tokens since its last comma, and the longest chain inside those and before them.

@@ -8,7 +8,7 @@ use quire_index::Keys;
 use quire_model::names::shown;
 use quire_model::{Code, Error, Field, FieldId, Period, Result, Table, error};
 use quire_proto::{CommitRequest, Footprint, Stamp};
-use quire_store::{Closing, Draft, OnOverlap, Staging, Written};
+use quire_store::{Closing, Draft, OnOverlap, Staging, Unique, Written};
 
 use crate::Scope;
 use crate::scope::widen;
@@ -61,7 +61,7 @@ impl<'a> Builder<'a> {
         Ok(Self {
             scope,
             table: table.clone(),
-            draft: Draft::new(table.key.clone(), scope.engine.sizes, staging),
+            draft: Draft::new(table, scope.engine.sizes, staging),
             memory: None,
             rules,
             closing: Closing::after(scope.now),
@@ -122,26 +122,23 @@ impl Built {
         let (mut read, mut written) =
             (Footprint { table, ..Footprint::default() }, Footprint { table, ..self.closed_keys.clone() });
         let (existing, new) = (scope.open(&self.table).await?, self.written.table(provisional.clone(), None)?);
-        // Rows that are skipped or replaced must be out of the way before any is refused.
-        let mut rules: Vec<_> = self.rules.iter().enumerate().collect();
-        rules.sort_by_key(|(_, rule)| rule.on_overlap == Some(OnOverlap::Refuse));
-        for (place, rule) in rules {
+        let mut rules = Vec::new();
+        for (place, rule) in self.rules.iter().enumerate() {
             let values = || (!rule.values.whole).then(|| rule.values.keys.iter().map(AsRef::as_ref));
             widen(&mut written, values());
-            let Some(on_overlap) = rule.on_overlap else { continue };
-            widen(&mut read, values());
-            // A unique index binds from now on; the past may be older than the index.
-            let (is_key, dropped) = (place == 0, closing.dropped_rows());
-            let window = if is_key { Period::ALL } else { Period::since(closing.at_commit) };
-            let limit = closing
-                .settle(&existing, &new, &rule.fields, window, on_overlap)
-                .await
-                .map_err(|refusal| self.named(refusal))?;
-            request.stamp_before = request.stamp_before.into_iter().chain(limit.map(|time| time.0)).min();
-            // A delete tells the writer only its keys, so a row skipped for a unique value rests on the whole table.
-            if !is_key && closing.dropped_rows() > dropped {
-                widen(&mut read, None::<std::iter::Empty<_>>);
+            if let Some(on_overlap) = rule.on_overlap {
+                widen(&mut read, values());
+                // A unique index binds from now on; the past may be older than the index.
+                let window = if place == 0 { Period::ALL } else { Period::since(closing.at_commit) };
+                rules.push(Unique { fields: &rule.fields, window, on_overlap });
             }
+        }
+        let limit = closing.settle(&existing, &new, &rules).await.map_err(|refusal| self.named(refusal))?;
+        request.stamp_before = request.stamp_before.into_iter().chain(limit.stored_end()).min();
+        // A delete tells the writer only its keys, so a row skipped for a unique value rests on the whole table.
+        if closing.dropped_rows() > 0 && self.rules.iter().skip(1).any(|rule| rule.on_overlap == Some(OnOverlap::Skip))
+        {
+            widen(&mut read, None::<std::iter::Empty<_>>);
         }
         request.count += self.written.row_count - closing.dropped_rows() + self.deleted;
         request.changes.push(self.written.change(self.table.id, &closing)?);

@@ -11,12 +11,12 @@ mod values;
 
 use std::sync::Arc;
 
-use arrow::array::Int64Array;
+use arrow::array::{Int64Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::names::shown;
 use quire_model::settings::Durability;
-use quire_model::{Field, FieldId, Result, SystemField, Table, TableId, Type, refuse};
+use quire_model::{Field, FieldId, Result, SystemField, Table, TableId, Type, error, refuse};
 use quire_proto::{CommitReply, CommitRequest, Stamp};
 use quire_store::{Closing, OnOverlap, Staging};
 pub(crate) use shape::{check_formula, default_formula};
@@ -29,6 +29,9 @@ use crate::output::shown_name;
 use crate::plan::{Planner, run};
 use crate::syntax::{Action, Fill, OnConflict, Source, Write};
 use crate::{Rows, Scope};
+
+const BATCH_ROWS: usize = 16 << 10;
+const BATCH_BYTES: usize = 16 << 20;
 
 pub struct Prepared {
     /// The first is the statement's own table. Only `TRUNCATE` has more.
@@ -174,12 +177,7 @@ fn unique_set(table: &Table, names: &[String]) -> Result<Vec<FieldId>> {
     let found =
         table.unique_sets().into_iter().find(|set| set.len() == ids.len() && set.iter().all(|id| ids.contains(id)));
     found.ok_or_else(|| {
-        quire_model::error!(
-            BadReference,
-            "table {} has no key or unique index on just ({})",
-            shown(&table.name),
-            names.join(", ")
-        )
+        error!(BadReference, "table {} has no key or unique index on just ({})", shown(&table.name), names.join(", "))
     })
 }
 
@@ -188,7 +186,7 @@ async fn insert(
     table: &Arc<Table>,
     alias: &str,
     inputs: Vec<Input>,
-    mut rows: Rows,
+    rows: Rows,
     on_conflict: &OnConflict,
 ) -> Result<Built> {
     let target = match on_conflict {
@@ -217,7 +215,14 @@ async fn insert(
         _ => None,
     };
     let mut earlier_rows = 0;
-    while let Some(batch) = rows.batches.try_next().await? {
+    // A batch of a few bytes can stand for any number of NULLs, each of which becomes a whole row.
+    let step = (BATCH_BYTES / shape.least_row_bytes()).clamp(1, BATCH_ROWS);
+    let slices = |batch: RecordBatch| {
+        let starts = stream::iter((0..batch.num_rows()).step_by(step));
+        starts.map(move |start| Result::<_>::Ok(batch.slice(start, step.min(batch.num_rows() - start))))
+    };
+    let mut batches = rows.batches.map_ok(slices).try_flatten();
+    while let Some(batch) = batches.try_next().await? {
         let proposed = shape.apply(&batch).await.map_err(|refusal| refusal.after_rows(earlier_rows))?;
         earlier_rows += batch.num_rows() as u64;
         match &replacer {
@@ -282,9 +287,11 @@ impl Prepared {
         let Settled { request, closing, mut returned } = settled;
         if self.returning.as_ref().is_some_and(Returning::needs_stamp) {
             let stamp = Stamp { commit: committed.commit, time: committed.time, provenance: Some(scope.provenance()) };
-            let again = self.returned(scope, stamp, &closing).await;
-            returned = again
-                .map_err(|cause| cause.within(format!("commit {} stands, but RETURNING failed", committed.commit)))?;
+            // The first result frees its memory for the second. An error now must not pass for a refusal.
+            drop(returned);
+            returned = self.returned(scope, stamp, &closing).await.map_err(|cause| {
+                error!(OutcomeUnknown, "commit {} stands, but RETURNING failed: {cause}", committed.commit)
+            })?;
         }
         returned.map_or_else(|| summary(request.count, Some(committed.commit)), Ok)
     }

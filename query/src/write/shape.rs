@@ -84,6 +84,10 @@ impl<'a> Shape<'a> {
         Ok(Self { scope, table, fields, checks: checks.collect::<Result<_>>()?, inputs })
     }
 
+    pub fn least_row_bytes(&self) -> usize {
+        self.fields.iter().map(|field| field.ty.least_bytes()).sum()
+    }
+
     /// Whether every key is a new `_id`, which cannot be taken.
     pub fn makes_its_keys(&self) -> bool {
         self.table

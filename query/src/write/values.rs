@@ -32,6 +32,9 @@ pub(super) async fn rows(scope: &Scope, table: &Table, inputs: &[Input], written
     let Some(parameters) = scope.parameters.as_ref().filter(|parameters| parameters.num_rows() > 1) else {
         return batch(scope, table, inputs, written, written.len()).await;
     };
+    let width = |input: &Input| if let Input::Field(field) = input { field.ty.least_bytes() } else { 16 };
+    let least_bytes = parameters.num_rows() * written.len() * inputs.iter().map(width).sum::<usize>();
+    let _memory = scope.engine.reserve("rows of parameters", least_bytes)?;
     if matches!(written, [row] if row.iter().all(|cell| parameter(cell).is_some())) {
         return batch(scope, table, inputs, written, parameters.num_rows()).await;
     }

@@ -138,7 +138,9 @@ fn check_bounds(array: &ArrayRef) -> Result<()> {
                 DataType::Binary => array.as_binary::<i32>().value(row).len(),
                 _ => crate::ipc::array_weight(&array.slice(row, 1)),
             };
-            (0..array.len()).find(|row| array.is_valid(*row) && bytes(*row) > limits::VALUE_BYTES).map(|row| (row, too_large()))
+            (0..array.len())
+                .find(|row| array.is_valid(*row) && bytes(*row) > limits::VALUE_BYTES)
+                .map(|row| (row, too_large()))
         }
     };
     fault.map_or(Ok(()), |(row, error)| Err(error.at_row(row)))

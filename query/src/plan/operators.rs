@@ -1,0 +1,45 @@
+//! Operands that DataFusion's planner would refuse before any later step could convert them.
+
+use arrow::datatypes::{DataType, Field};
+use datafusion::common::{DFSchema, Result as Planned};
+use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
+use datafusion::logical_expr::{Expr, cast, lit};
+use datafusion::sql::sqlparser::ast::BinaryOperator::{Divide, Minus, Modulo, Multiply, Plus};
+use quire_model::Type;
+use quire_model::convert::is_text;
+
+use super::expressions::type_of;
+use super::functions::Cast;
+use super::kernels::{INTERVAL, SCALED};
+use super::times::is_span;
+
+#[derive(Debug)]
+pub(super) struct Arithmetic;
+
+impl ExprPlanner for Arithmetic {
+    fn plan_binary_op(&self, raw: RawBinaryExpr, schema: &DFSchema) -> Planned<PlannerResult<RawBinaryExpr>> {
+        if !matches!(raw.op, Plus | Minus | Multiply | Divide | Modulo) {
+            return Ok(PlannerResult::Original(raw));
+        }
+        let RawBinaryExpr { op, left, right } = raw;
+        let (a, b) = (type_of(&left, schema), type_of(&right, schema));
+        // Text that is written or bound takes the type that the other operand calls for.
+        let typed = |value: Expr, own: &DataType, other: &DataType| match Type::of(&Field::new("", other.clone(), true))
+        {
+            _ if !(is_text(own) && matches!(value, Expr::Literal(..) | Expr::Placeholder(_))) => value,
+            _ if matches!(op, Plus | Minus) && is_span(other) || op == Plus && other.is_temporal() => {
+                cast(value, INTERVAL)
+            }
+            Ok(Type::Decimal { .. }) => Cast::of(value, Type::NUMERIC),
+            Ok(to) if other.is_numeric() || other.is_temporal() => Cast::of(value, to),
+            _ => value,
+        };
+        let (left, right) = (typed(left, &a, &b), typed(right, &b, &a));
+        Ok(PlannerResult::Planned(match op {
+            Multiply if is_span(&a) && b.is_numeric() => SCALED.of([left, right]),
+            Multiply if a.is_numeric() && is_span(&b) => SCALED.of([right, left]),
+            Divide if is_span(&a) && b.is_numeric() => SCALED.of([left, lit(1.0) / Cast::of(right, Type::Float)]),
+            _ => return Ok(PlannerResult::Original(RawBinaryExpr { op, left, right })),
+        }))
+    }
+}

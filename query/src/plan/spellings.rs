@@ -1,0 +1,234 @@
+//! Spells PostgreSQL's expressions in the terms that DataFusion plans, before any type is known.
+
+use std::ops::ControlFlow;
+
+use arrow::array::AsArray;
+use datafusion::sql::sqlparser::ast::{
+    self, BinaryOperator, CastKind, Expr, FunctionArg, FunctionArgExpr, FunctionArgumentList, FunctionArguments,
+    UnaryOperator, Value,
+};
+use quire_model::convert::text;
+use quire_model::{Code, Error, Result, Type, refuse};
+
+use super::functions::{CAST_PREFIX, exact_decimal};
+use super::kernels;
+use crate::syntax::identifier;
+
+/// Some spellings repeat their operands, so nesting them multiplies the tree.
+const MAX_COPIED_NODES: usize = 100_000;
+const MAX_ROW_WIDTH: usize = 64;
+const MAX_ROWS_IN_LIST: usize = 1_000;
+
+/// Counts the nodes that spellings have added to one statement.
+#[derive(Default)]
+pub(super) struct Copies(usize);
+
+impl Copies {
+    fn charge(&mut self, expr: &Expr, times: usize) -> Result<()> {
+        let _ = ast::visit_expressions(expr, |_| {
+            self.0 += times;
+            ControlFlow::<()>::Continue(())
+        });
+        if self.0 > MAX_COPIED_NODES {
+            refuse!(TooComplex, "comparisons of rows or with lists are nested too deeply");
+        }
+        Ok(())
+    }
+}
+
+fn call(name: &str, arguments: Vec<Expr>) -> Expr {
+    let args = arguments.into_iter().map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))).collect();
+    Expr::Function(ast::Function {
+        name: vec![identifier(name)].into(),
+        uses_odbc_syntax: false,
+        parameters: FunctionArguments::None,
+        args: FunctionArguments::List(FunctionArgumentList { duplicate_treatment: None, args, clauses: Vec::new() }),
+        filter: None,
+        null_treatment: None,
+        over: None,
+        within_group: Vec::new(),
+    })
+}
+
+fn cast(value: Expr, to: &Type) -> Expr {
+    call(&format!("{CAST_PREFIX}{to}"), vec![value])
+}
+
+fn taken(expr: &mut Expr) -> Expr {
+    std::mem::replace(expr, Expr::value(Value::Null))
+}
+
+/// `None` for a type such as `interval`, which only an expression can have. Those stay DataFusion's.
+fn own_type(written: &ast::DataType) -> Result<Option<Type>> {
+    match Type::parse(&written.to_string()) {
+        Err(Error { code: Code::NotSupported, .. }) => Ok(None),
+        found => found.map(Some),
+    }
+}
+
+pub(super) fn respell(expr: &mut Expr, copies: &mut Copies) -> Result<()> {
+    if let Some(spelt_out) = of_rows(expr, copies)?.map_or_else(|| with_list(expr, copies), |rows| Ok(Some(rows)))? {
+        *expr = spelt_out;
+        return Ok(());
+    }
+    match expr {
+        Expr::AtTimeZone { timestamp, time_zone } => {
+            *expr = call(kernels::AT_TIME_ZONE.name, vec![taken(timestamp), taken(time_zone)]);
+        }
+        // To DataFusion the pattern is a regular expression already.
+        Expr::SimilarTo { negated, expr: text, pattern, escape_char } => {
+            let escape = escape_char.take().map_or(Value::SingleQuotedString("\\".into()), |escape| escape.value);
+            let op = if *negated { BinaryOperator::PGRegexNotMatch } else { BinaryOperator::PGRegexMatch };
+            *expr = binary(taken(text), op, call(kernels::SIMILAR.name, vec![taken(pattern), Expr::value(escape)]));
+        }
+        Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr: value, data_type, .. } => {
+            if let Some(to) = own_type(data_type)? {
+                let chars = Type::max_chars(&data_type.to_string());
+                *expr = cast(taken(value), &to);
+                if let Some(chars) = chars {
+                    *expr = call("left", vec![taken(expr), Expr::value(Value::Number(chars.to_string(), false))]);
+                }
+            }
+        }
+        Expr::TypedString(typed) => {
+            if let Some(to) = own_type(&typed.data_type)? {
+                *expr = cast(Expr::Value(typed.value.clone()), &to);
+            }
+        }
+        // A number that neither an int nor a float holds exactly is a decimal.
+        Expr::Value(ast::ValueWithSpan { value: Value::Number(digits, _), .. }) => {
+            let is_exact = digits.parse::<i64>().is_ok() || digits.bytes().filter(u8::is_ascii_digit).count() <= 15;
+            if let (false, Some(to)) = (is_exact, exact_decimal(digits)) {
+                *expr = cast(Expr::value(Value::SingleQuotedString(digits.clone())), &to);
+            }
+        }
+        Expr::UnaryOp { op: UnaryOperator::Minus, expr: value } if is_least_integer(value) => {
+            *expr = cast(Expr::value(Value::SingleQuotedString(i64::MIN.to_string())), &Type::Int);
+        }
+        // The library's `->` gives a union of types; PostgreSQL's gives JSON.
+        Expr::BinaryOp { left, op: BinaryOperator::Arrow, right } => {
+            *expr = cast(call("json_get_json", vec![taken(left), taken(right)]), &Type::Json);
+        }
+        Expr::BinaryOp { left, op: op @ (BinaryOperator::HashArrow | BinaryOperator::HashLongArrow), right } => {
+            let arguments = std::iter::once(taken(left)).chain(json_path(right)?).collect();
+            *expr = match op {
+                BinaryOperator::HashArrow => cast(call("json_get_json", arguments), &Type::Json),
+                _ => call("json_as_text", arguments),
+            };
+        }
+        // To DataFusion `^` is exclusive or.
+        Expr::BinaryOp { left, op: BinaryOperator::PGExp, right } => {
+            *expr = call("power", vec![cast(taken(left), &Type::Float), cast(taken(right), &Type::Float)]);
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// The steps of a path such as `'{tags,0}'`. A number steps into an array.
+fn json_path(path: &Expr) -> Result<Vec<Expr>> {
+    let Expr::Value(ast::ValueWithSpan { value: Value::SingleQuotedString(path), .. }) = path else {
+        refuse!(NotSupported, "#> and #>> take a literal path, such as '{{a,0}}'");
+    };
+    let steps =
+        text::column([Some(path.as_str())].into_iter(), &Type::List(Type::String.into()))?.as_list::<i32>().value(0);
+    let step = |step: Option<&str>| match step {
+        Some(index) if index.parse::<u32>().is_ok() => Value::Number(index.into(), false),
+        step => step.map_or(Value::Null, |name| Value::SingleQuotedString(name.into())),
+    };
+    Ok(steps.as_string::<i32>().iter().map(step).map(Expr::value).collect())
+}
+
+/// Whether this is what the digits of the least `int` have become, being one too many without their sign.
+fn is_least_integer(value: &Expr) -> bool {
+    let digits = Expr::value(Value::SingleQuotedString(i64::MIN.unsigned_abs().to_string()));
+    matches!(value, Expr::Function(_)) && *value == cast(digits, &Type::Decimal { precision: 19, scale: 0 })
+}
+
+fn binary(left: Expr, op: BinaryOperator, right: Expr) -> Expr {
+    Expr::Nested(Box::new(Expr::BinaryOp { left: left.into(), op, right: right.into() }))
+}
+
+fn not_if(negated: bool, expr: Expr) -> Expr {
+    if negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: expr.into() } } else { expr }
+}
+
+/// Joins at least one term, in a tree of logarithmic depth.
+fn joined(mut terms: Vec<Expr>, op: &BinaryOperator) -> Expr {
+    if terms.len() == 1 {
+        return terms.remove(0);
+    }
+    let later = terms.split_off(terms.len() / 2);
+    binary(joined(terms, op), op.clone(), joined(later, op))
+}
+
+/// A comparison of rows, field by field. DataFusion would compare them as wholes, in which NULL equals NULL.
+fn of_rows(expr: &Expr, copies: &mut Copies) -> Result<Option<Expr>> {
+    use BinaryOperator::{And, Eq, Gt, GtEq, Lt, LtEq, NotEq, Or};
+    let (left, rights) = match expr {
+        Expr::BinaryOp { left, op: Eq | NotEq | Lt | LtEq | Gt | GtEq, right }
+        | Expr::IsDistinctFrom(left, right)
+        | Expr::IsNotDistinctFrom(left, right) => (left, std::slice::from_ref(right.as_ref())),
+        Expr::InList { expr, list, .. } => (expr, list.as_slice()),
+        _ => return Ok(None),
+    };
+    let Expr::Tuple(fields) = left.as_ref() else { return Ok(None) };
+    if fields.len() > MAX_ROW_WIDTH || rights.len() > MAX_ROWS_IN_LIST {
+        refuse!(TooComplex, "a comparison takes at most {MAX_ROWS_IN_LIST} rows of {MAX_ROW_WIDTH} fields; use a join");
+    }
+    copies.charge(left, rights.len())?;
+    let mut outcomes = Vec::new();
+    for right in rights {
+        copies.charge(right, 1)?;
+        let pairs = match right {
+            Expr::Tuple(others) if others.len() == fields.len() && !fields.is_empty() => {
+                fields.iter().cloned().zip(others.iter().cloned())
+            }
+            _ => refuse!(Syntax, "a row of {} fields is compared with another of as many", fields.len()),
+        };
+        outcomes.push(match expr {
+            Expr::BinaryOp { op: op @ (Lt | LtEq | Gt | GtEq), .. } => {
+                let strict = if matches!(op, Lt | LtEq) { Lt } else { Gt };
+                let decide = |later: Option<Expr>, (a, b): (Expr, Expr)| {
+                    let Some(later) = later else { return Some(binary(a, op.clone(), b)) };
+                    let tied = binary(binary(a.clone(), Eq, b.clone()), And, later);
+                    Some(binary(binary(a, strict.clone(), b), Or, tied))
+                };
+                pairs.rev().fold(None, decide).unwrap_or(Expr::value(Value::Null))
+            }
+            Expr::IsDistinctFrom(..) | Expr::IsNotDistinctFrom(..) => {
+                joined(pairs.map(|(a, b)| Expr::IsNotDistinctFrom(a.into(), b.into())).collect(), &And)
+            }
+            _ => joined(pairs.map(|(a, b)| binary(a, Eq, b)).collect(), &And),
+        });
+    }
+    let negated = matches!(
+        expr,
+        Expr::BinaryOp { op: NotEq, .. } | Expr::IsDistinctFrom(..) | Expr::InList { negated: true, .. }
+    );
+    Ok((!outcomes.is_empty()).then(|| not_if(negated, joined(outcomes, &Or))))
+}
+
+/// `ANY` and `ALL` of a list. DataFusion's `ANY` overlooks the list's NULLs, and its `ALL` does not.
+fn with_list(expr: &mut Expr, copies: &mut Copies) -> Result<Option<Expr>> {
+    use BinaryOperator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
+    /// How often DataFusion's `ALL` repeats an operand.
+    const REPEATS: usize = 6;
+    let is_any = matches!(expr, Expr::AnyOp { .. });
+    let (Expr::AnyOp { left, compare_op, right, .. } | Expr::AllOp { left, compare_op, right }) = expr else {
+        return Ok(None);
+    };
+    if matches!(**right, Expr::Subquery(_)) {
+        return Ok(None);
+    }
+    let opposites = [(Eq, NotEq), (NotEq, Eq), (Lt, GtEq), (GtEq, Lt), (Gt, LtEq), (LtEq, Gt)];
+    let Some((op, opposite)) = opposites.into_iter().find(|(op, _)| op == compare_op) else { return Ok(None) };
+    [&**left, &**right].into_iter().try_for_each(|operand| copies.charge(operand, REPEATS))?;
+    Ok(Some(match (if is_any { opposite } else { op }, taken(left), taken(right)) {
+        (NotEq, value, Expr::Array(items)) if !items.elem.is_empty() => {
+            Expr::InList { expr: value.into(), list: items.elem, negated: !is_any }
+        }
+        (NotEq, value, list) => not_if(!is_any, call(kernels::MEMBER.name, vec![value, list])),
+        (compare_op, value, list) => not_if(is_any, Expr::AllOp { left: value.into(), compare_op, right: list.into() }),
+    }))
+}
