@@ -137,6 +137,8 @@ impl<'a, R: BufRead> Csv<'a, R> {
             );
         }
         for (place, (start, end)) in self.records.spans(record).enumerate() {
+            let has_space = self.header.is_spaced && place > 0 && self.records.bytes[start..end].starts_with(b" ");
+            let start = start + usize::from(has_space);
             let cell = &self.records.bytes[start..end];
             match places.get(place) {
                 Some(Some(column)) => {

@@ -18,6 +18,8 @@ const USUAL_DELIMITERS: [u8; 4] = *b",;\t|";
 
 pub(crate) struct Header {
     pub delimiter: u8,
+    /// Whether the header has a space after each delimiter, which is then no part of any cell.
+    pub is_spaced: bool,
     pub line: u64,
     pub names: Vec<String>,
     /// For each cell of a row, its place among the names. A column with no name and no values has none.
@@ -27,6 +29,7 @@ pub(crate) struct Header {
 struct Row {
     line: u64,
     cells: Vec<String>,
+    is_spaced: bool,
     follows_empty_row: bool,
 }
 
@@ -79,7 +82,13 @@ fn rows(sample: &[u8], delimiter: u8, skips_first_line: bool) -> Vec<Row> {
     let (mut records, mut rows, mut follows_empty_row) = (Records::new(sample, delimiter), Vec::new(), false);
     while let (true, Ok(Some(record))) = (rows.len() < SAMPLE_ROWS, records.next()) {
         let cells = records.cells(&record).map(|cell| String::from_utf8_lossy(cell).trim().to_owned()).collect();
-        let row = Row { line: record.line, cells, follows_empty_row: follows_empty_row || record.follows_empty_line };
+        let is_spaced = records.cells(&record).skip(1).all(|cell| cell.starts_with(b" "));
+        let row = Row {
+            line: record.line,
+            cells,
+            is_spaced,
+            follows_empty_row: follows_empty_row || record.follows_empty_line,
+        };
         follows_empty_row = row.filled().next().is_none();
         rows.extend((!(follows_empty_row || (skips_first_line && row.line == 1))).then_some(row));
     }
@@ -124,7 +133,7 @@ fn header_place(rows: &[Row], target: &Target) -> Result<usize> {
 
 /// The header, from its row and those after it.
 fn header(delimiter: u8, rows: &[Row]) -> Result<Header> {
-    let Row { line, cells, .. } = &rows[0];
+    let Row { line, cells, is_spaced, .. } = &rows[0];
     if cells.iter().any(|name| name.contains(['\0', char::REPLACEMENT_CHARACTER])) {
         return Err(not_utf8(*line));
     }
@@ -142,5 +151,5 @@ fn header(delimiter: u8, rows: &[Row]) -> Result<Header> {
         names.extend(has_values.then(|| if name.is_empty() { format!("column_{}", place + 1) } else { name.clone() }));
     }
     while places.pop_if(|place| place.is_none()).is_some() {}
-    Ok(Header { delimiter, line: *line, names, places })
+    Ok(Header { delimiter, is_spaced: *is_spaced, line: *line, names, places })
 }

@@ -44,6 +44,7 @@ FILES = {
     "plain.csv": delimited(),
     "tabs.tsv": delimited("\t"),
     "pipes.txt": delimited("|"),
+    "spaced.csv": delimited("|").replace("|", "| "),
     "windows.csv": delimited(end="\r\n"),
     "old-mac.csv": delimited(end="\r"),
     "no-last-line-end.csv": delimited().rstrip(),
