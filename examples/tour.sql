@@ -22,9 +22,31 @@ UPDATE stations SET name = 'Utqiaġvik' WHERE code = 'BRW' RETURNING code, name;
 SELECT code, name, _source, _confidence, _commit FROM stations ORDER BY code;
 RESET ALL;
 
--- A fact can say when it is true in the world. A query shows what holds now.
-INSERT INTO stations (code, name, _valid_from, _valid_to) VALUES ('OLD', 'Closed long ago', '1957-01-01', '1984-01-01');
-SELECT count(*) FROM stations;
+-- Every row has two times: when it is true in the world, and when Quire believed it. Tea has cost 100 since January.
+DEFINE TABLE prices (item string PRIMARY KEY, cents int);
+INSERT INTO prices (item, cents, _valid_from) VALUES ('tea', 100, '2024-01-01');
+
+-- That was commit 4. Now we learn that tea was on offer in March.
+UPDATE prices FOR PORTION OF VALID_TIME FROM '2024-03-01' TO '2024-04-01' SET cents = 90;
+
+--   believed
+--   since 5   |   100   |   90   |   100 ...
+--   since 4   |   100 ...
+--            Jan       Mar      Apr       true in the world
+-- What did it cost in March, and what did we believe before that it had cost then?
+SELECT today.cents AS known_now, earlier.cents AS believed_then
+FROM prices FOR VALID_TIME AS OF '2024-03-15' today,
+     prices FOR SYSTEM_TIME AS OF COMMIT 4 FOR VALID_TIME AS OF '2024-03-15' earlier;
+
+-- A branch copies nothing, so try a change there. Transactions are serializable.
+DEFINE BRANCH trial;
+USE BRANCH trial;
+BEGIN;
+UPDATE prices SET cents = cents * 2;
+INSERT INTO prices VALUES ('jam', 300);
+COMMIT;
+USE BRANCH main;
+SELECT * FROM prices;
 
 -- A collection takes fields that nobody declared.
 DEFINE COLLECTION readings;

@@ -11,26 +11,34 @@ use crate::machine::{Fault, Machine};
 use crate::node::{Running, run, tiny_limits};
 
 /// What the tables hold: `None` if there is no such table.
-type Tables = [Option<Vec<i64>>; 2];
+type Tables = [Option<Vec<i64>>; 3];
 type Effect = fn(&mut Tables);
-const NAMES: [&str; 2] = ["t", "u"];
+const NAMES: [(&str, &str); 3] = [("main", "t"), ("main", "u"), ("b", "t")];
 
 /// Each statement, with what it does. Table `t` has no key, so a write that was applied twice would show.
 const HISTORY: &[(&str, Effect)] = &[
-    ("DEFINE TABLE IF NOT EXISTS t (n int)", |[t, _]| *t = Some(t.take().unwrap_or_default())),
-    ("INSERT INTO t VALUES (1), (2)", |[t, _]| t.iter_mut().for_each(|t| t.extend([1, 2]))),
+    ("DEFINE TABLE IF NOT EXISTS t (n int)", |[t, ..]| *t = Some(t.take().unwrap_or_default())),
+    ("INSERT INTO t VALUES (1), (2)", |[t, ..]| t.iter_mut().for_each(|t| t.extend([1, 2]))),
     ("FLUSH", |_| {}),
-    ("INSERT INTO t SELECT value FROM generate_series(10, 18)", |[t, _]| t.iter_mut().for_each(|t| t.extend(10..=18))),
-    ("UPDATE t SET n = n + 100 WHERE n IN (2, 11)", |[t, _]| {
+    ("INSERT INTO t SELECT value FROM generate_series(10, 18)", |[t, ..]| t.iter_mut().for_each(|t| t.extend(10..=18))),
+    ("UPDATE t SET n = n + 100 WHERE n IN (2, 11)", |[t, ..]| {
         t.iter_mut().flatten().filter(|n| [2, 11].contains(n)).for_each(|n| *n += 100)
     }),
     ("restart", |_| {}),
-    ("CREATE TABLE u AS SELECT n FROM t WHERE n < 12", |[t, u]| {
+    ("CREATE TABLE u AS SELECT n FROM t WHERE n < 12", |[t, u, _]| {
         *u = t.clone().map(|t| t.into_iter().filter(|n| *n < 12).collect())
     }),
-    ("DELETE FROM t WHERE n % 2 = 1", |[t, _]| t.iter_mut().for_each(|t| t.retain(|n| n % 2 == 0))),
+    ("DELETE FROM t WHERE n % 2 = 1", |[t, ..]| t.iter_mut().for_each(|t| t.retain(|n| n % 2 == 0))),
     ("FLUSH", |_| {}),
-    ("INSERT INTO t VALUES (3)", |[t, _]| t.iter_mut().for_each(|t| t.push(3))),
+    ("INSERT INTO t VALUES (3)", |[t, ..]| t.iter_mut().for_each(|t| t.push(3))),
+    ("DEFINE BRANCH b", |[t, _, b]| b.clone_from(t)),
+    ("BEGIN; DELETE FROM t WHERE n = 10; INSERT INTO t VALUES (4); COMMIT", |[t, ..]| {
+        t.iter_mut().for_each(|t| *t = t.iter().copied().filter(|n| *n != 10).chain([4]).collect())
+    }),
+    ("COMPACT", |_| {}),
+    ("USE BRANCH b; DELETE FROM t WHERE n > 12", |[.., b]| b.iter_mut().for_each(|b| b.retain(|n| *n <= 12))),
+    ("DEFINE BRANCH c FROM b AS OF COMMIT 2; DROP BRANCH c", |_| {}),
+    ("USE BRANCH b; COMPACT", |_| {}),
 ];
 
 /// Returns the states that the acknowledgements allow.
@@ -40,7 +48,7 @@ async fn play(machine: &Machine) -> BTreeSet<Tables> {
     for (statement, effect) in HISTORY {
         let outcome = match &node {
             Some(running) if *statement != "restart" => {
-                running.connect().attempt(statement).await.map(drop).map_err(|refusal| refusal.code)
+                running.connect().attempt_all(statement).await.map(drop).map_err(|refusal| refusal.code)
             }
             _ => Err(Code::Unavailable),
         };
@@ -73,11 +81,15 @@ async fn stored(machine: &Machine, trial: &str) -> Tables {
     machine.state.lock().fault = None;
     let node = Running::start(machine, tiny_limits()).await.unwrap_or_else(|refusal| panic!("{trial}: {refusal}"));
     let mut tables = Tables::default();
-    for (name, table) in NAMES.iter().zip(&mut tables) {
-        match node.connect().attempt(&format!("SELECT n FROM {name} ORDER BY n")).await {
+    for ((branch, name), table) in NAMES.iter().zip(&mut tables) {
+        match node.connect().attempt_all(&format!("USE BRANCH {branch}; SELECT n FROM {name} ORDER BY n")).await {
             Ok(rows) => *table = Some(rows.iter().map(|n| n.parse().unwrap()).collect()),
-            Err(refusal) => assert_eq!(refusal.code, Code::UnknownTable, "{trial}: {refusal}"),
+            Err(refusal) => {
+                assert!([Code::UnknownTable, Code::UnknownDatabase].contains(&refusal.code), "{trial}: {refusal}")
+            }
         }
+        let history = format!("USE BRANCH {branch}; SELECT sum(n) FROM {name} FOR SYSTEM_TIME ALL FOR VALID_TIME ALL");
+        assert_eq!(node.connect().attempt_all(&history).await.is_ok(), table.is_some(), "{trial}: {history}");
     }
     node.connect().run("DEFINE TABLE afterwards (n int); INSERT INTO afterwards VALUES (1); FLUSH").await;
     node.cut_power().await;
@@ -95,7 +107,7 @@ fn strike_every_call(fault: Fault) {
             let stored = stored(&machine, &trial).await;
             assert!(possible.contains(&stored), "{trial}: {stored:?} is not among {possible:?}");
             if !was_struck {
-                assert_eq!(stored, [Some(vec![3, 10, 12, 14, 16, 18, 102]), Some(vec![1, 10])]);
+                assert_eq!(stored, [vec![3, 4, 12, 14, 16, 18, 102], vec![1, 10], vec![3, 10, 12]].map(Some));
                 break;
             }
             outcomes.insert(stored);
@@ -157,13 +169,17 @@ fn a_changed_byte_in_any_object_is_never_answered_from() {
             .await;
         node.cut_power().await;
         let whole = machine.state.lock().objects.clone();
-        assert_eq!(whole.len(), 4, "a manifest, a segment, its keys and its closures");
+        assert_eq!(whole.len(), 6, "a manifest, closures, and two segments with their keys");
         for (path, contents) in &whole {
             let mut changed = contents.to_vec();
             changed[contents.len() / 2] ^= 1;
             machine.state.lock().objects = whole.clone().into_iter().chain([(path.clone(), changed.into())]).collect();
             let read = async {
-                Running::start(&machine, tiny_limits()).await?.connect().attempt("SELECT k FROM t WHERE k = 1").await
+                Running::start(&machine, tiny_limits())
+                    .await?
+                    .connect()
+                    .attempt("SELECT k FROM t WHERE k = 1 AS OF COMMIT 3")
+                    .await
             };
             let refusal = read.await.unwrap_err();
             assert!(refusal.code == Code::Damaged && refusal.message.contains(path), "{path}: {refusal}");

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -40,6 +41,8 @@ pub struct State {
     pub is_full: bool,
     pub fails_syncs: bool,
     pub clock: i64,
+    /// With none, the indexer works only when a statement asks it to.
+    pub index_every: Option<Duration>,
     /// Handles from before the last power cut are dead.
     boot: u64,
 }

@@ -2,8 +2,11 @@
 
 mod concurrency;
 mod faults;
+mod history;
+mod indexer;
 mod machine;
 mod model;
 mod node;
 mod scripts;
+mod transactions;
 mod writer;

@@ -7,7 +7,7 @@ use futures::TryStreamExt;
 use quire_cli::node::{Node, Parts};
 use quire_model::Result;
 use quire_model::convert::value_text;
-use quire_reader::{Connection, Reader, Request};
+use quire_reader::{Connection, Reader, Request, Rows};
 use quire_store::Sizes;
 use quire_writer::Limits;
 use tempfile::TempDir;
@@ -68,6 +68,7 @@ impl Running {
             memory_bytes: MEMORY_BYTES,
             limits,
             raft_snapshot_every: 6,
+            index_every: machine.state.lock().index_every.unwrap_or(Duration::MAX),
             spill_folder: spill.path().into(),
             spill_bytes: 1 << 30,
             defaults: Default::default(),
@@ -104,9 +105,14 @@ pub struct Client {
 }
 
 impl Client {
+    /// A query's rows are read only as its stream is.
+    pub async fn start(&self, statement: &str) -> Result<Rows> {
+        Ok(self.reader.execute(&self.connection, Request::new(self.reader.parse(statement)?)).await?.rows)
+    }
+
     /// The names of the result's columns, and its rows.
     pub async fn table(&self, statement: &str) -> Result<(Vec<String>, Vec<Vec<String>>)> {
-        let result = self.reader.execute(&self.connection, Request::new(self.reader.parse(statement)?)).await?.rows;
+        let result = self.start(statement).await?;
         let mut rows = Vec::new();
         for batch in result.batches.try_collect::<Vec<_>>().await? {
             rows.extend(
@@ -121,13 +127,17 @@ impl Client {
         Ok(self.table(statement).await?.1.into_iter().map(|row| row.join(" ")).collect())
     }
 
-    /// Runs statements that must succeed, and returns the last one's rows.
-    pub async fn run(&self, script: &str) -> Vec<String> {
+    /// Runs statements until one is refused, and returns the last one's rows.
+    pub async fn attempt_all(&self, script: &str) -> Result<Vec<String>> {
         let mut rows = Vec::new();
         for statement in script.split(';') {
-            rows = self.attempt(statement).await.unwrap_or_else(|refusal| panic!("{statement}: {refusal}"));
+            rows = self.attempt(statement).await.map_err(|refusal| refusal.within(statement))?;
         }
-        rows
+        Ok(rows)
+    }
+
+    pub async fn run(&self, script: &str) -> Vec<String> {
+        self.attempt_all(script).await.unwrap_or_else(|refusal| panic!("{refusal}"))
     }
 
     pub async fn refusal(&self, statement: &str) -> &'static str {

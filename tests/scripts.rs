@@ -1,4 +1,4 @@
-//! Runs each script in `sql/` twice: with its rows in the tail, and with them staged or flushed after every statement.
+//! Runs each script in `sql/` twice: with its rows in the tail, and with them staged and compacted after every statement.
 //!
 //! Besides SQL, a script may say `restart`, which cuts the power, and `names` before a query, to get its column names.
 
@@ -36,9 +36,9 @@ impl AsyncDB for Database {
             self.client.table(statement).await?.1
         };
         if self.flushes
-            && let Err(refusal) = self.client.attempt("FLUSH").await
+            && let Err(refusal) = self.client.attempt("COMPACT").await
         {
-            assert_eq!(refusal.code.sqlstate(), "3D000", "only a connection with no database cannot flush");
+            assert!(["3D000", "25P02"].contains(&refusal.code.sqlstate()), "{refusal}");
         }
         Ok(DBOutput::Rows { types: Vec::new(), rows })
     }

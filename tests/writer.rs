@@ -94,7 +94,8 @@ fn a_large_write_bypasses_the_wal_and_leaves_nothing_if_it_is_refused() {
         let machine = Machine::new();
         let (_node, db) = with_table(&machine, tiny_limits()).await;
         assert_eq!(db.refusal("INSERT INTO t (k) SELECT value % 49 FROM range(50)").await, "23505");
-        eventually(|| machine.state.lock().objects.is_empty()).await;
+        db.run("WAIT FOR INDEXER").await;
+        assert!(machine.state.lock().objects.is_empty());
         db.run("INSERT INTO t (k) SELECT value FROM range(50)").await;
         assert_eq!(db.run("SELECT sum(row_count), count(*) > 1 FROM system.segments").await, ["50 true"]);
         assert_eq!(machine.count(".manifest"), 0);

@@ -71,9 +71,18 @@ class Server:
             raise self._failure(f"exited with {self._child.returncode}")
 
     def peak_resident_bytes(self) -> int:
+        return self._counter("status", "VmHWM") * 1024
+
+    def resident_bytes(self) -> int:
+        return self._counter("status", "VmRSS") * 1024
+
+    def written_bytes(self) -> int:
+        """What it has caused to be sent to the disk."""
+        return self._counter("io", "write_bytes")
+
+    def _counter(self, file: str, name: str) -> int:
         self.require_running()
-        status = Path(f"/proc/{self._child.pid}/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) * 1024
+        return int(Path(f"/proc/{self._child.pid}/{file}").read_text().split(f"\n{name}:")[1].split()[0])
 
     def stop(self) -> str:
         """Requires a clean exit, and returns the log. It may be called again."""

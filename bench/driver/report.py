@@ -15,6 +15,10 @@ class Row:
     target: str = ""
     met: bool | None = None
 
+    @classmethod
+    def of_rates(cls, work: str, rate: float, peer: str, peer_rate: float) -> "Row":
+        return cls(work, f"{rate:,.0f}/s", f"{peer}: {peer_rate:,.0f}/s", rate / peer_rate)
+
     def cells(self) -> list[str]:
         ratio = "" if self.ratio is None else f"{self.ratio:.2f}×"
         verdict = "" if self.met is None else "met" if self.met else "missed"
@@ -44,7 +48,7 @@ class Report:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.1f} ms"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.{1 if seconds >= 0.01 else 2}f} ms"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use quire_coordinator::Coordinator;
 use quire_indexer::Indexer;
@@ -16,7 +17,7 @@ use quire_query::Engine;
 use quire_reader::Reader;
 use quire_store::disk::{Disk, LocalDisk, create_folder, sync_path};
 use quire_store::objects::{LocalObjects, Objects};
-use quire_store::{CatalogCopy, Files, layout};
+use quire_store::{Branches, CatalogCopy, Files, layout};
 use quire_writer::{Context, Limits, Writer};
 use sysinfo::System;
 
@@ -44,6 +45,8 @@ pub struct Parts {
     pub memory_bytes: usize,
     pub limits: Limits,
     pub raft_snapshot_every: u64,
+    /// How often the indexer looks for work.
+    pub index_every: Duration,
     pub spill_folder: PathBuf,
     pub spill_bytes: u64,
     pub defaults: Settings,
@@ -86,6 +89,7 @@ impl Parts {
             memory_bytes,
             limits: Limits::within(memory_bytes),
             raft_snapshot_every: RAFT_SNAPSHOT_EVERY,
+            index_every: Duration::from_secs(1),
             spill_folder,
             spill_bytes: budget.spill_limit.map_or(DEFAULT_SPILL_BYTES, |limit| limit.as_u64()),
             defaults: Settings::default(),
@@ -117,6 +121,7 @@ fn root_password(path: &Path) -> Result<String> {
 pub struct Node {
     pub reader: Arc<Reader>,
     writer: Arc<Writer>,
+    indexer: Arc<Indexer>,
     coordinator: Arc<Coordinator>,
     _lock: Option<File>,
 }
@@ -134,7 +139,7 @@ impl Node {
 
     async fn start_others(parts: Parts, coordinator: Arc<Coordinator>) -> Result<Self> {
         let Parts { name, raft, wal, objects, clock, memory_bytes, limits, .. } = parts;
-        let catalog = CatalogCopy::follow(name, coordinator.clone()).await?;
+        let catalog = CatalogCopy::follow(name.clone(), coordinator.clone()).await?;
         if catalog.current().version == 0 {
             if !wal.list("")?.is_empty() || !objects.list(layout::BRANCHES).await?.is_empty() {
                 refuse!(
@@ -165,21 +170,19 @@ impl Node {
             parts.spill_bytes,
         )?;
         let writer = Writer::start(Context {
+            node: name,
             coordinator: coordinator.clone(),
             catalog: catalog.clone(),
             disk: wal,
-            files,
+            files: files.clone(),
             clock,
             limits,
         })
         .await?;
-        match (Indexer { catalog: catalog.clone(), writer: writer.clone(), objects }).sweep().await {
-            Ok(0) => {}
-            Ok(files) => tracing::info!(files, "deleted files that nothing refers to"),
-            Err(cause) => tracing::warn!(%cause, "unused files stay until the next start"),
-        }
-        let reader = Arc::new(Reader::new(engine, catalog, coordinator.clone(), writer.clone(), parts.defaults));
-        Ok(Self { reader, writer, coordinator, _lock: parts.lock })
+        let branches = Arc::new(Branches::new(writer.clone(), files.pins.clone()));
+        let indexer = Indexer::start(catalog.clone(), branches.clone(), files, limits.sizes, parts.index_every).await;
+        let reader = Reader::new(engine, catalog, branches, coordinator.clone(), indexer.clone(), parts.defaults);
+        Ok(Self { reader: Arc::new(reader), writer, indexer, coordinator, _lock: parts.lock })
     }
 
     /// Waits for a fault after which the node must not go on.
@@ -191,11 +194,12 @@ impl Node {
 
     /// With `flushes`, the next start has nothing to replay. Either way nothing acknowledged is lost.
     pub async fn stop(self, flushes: bool) {
+        self.indexer.stop().await;
         if flushes {
-            self.writer.stop().await
-        } else {
-            self.writer.abandon().await
+            self.writer.flush_all().await;
+            self.indexer.collect_or_warn().await;
         }
+        self.writer.stop().await;
         self.coordinator.stop().await;
     }
 }

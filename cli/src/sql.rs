@@ -9,14 +9,17 @@ use arrow::datatypes::{DataType, Field, Schema};
 use quire_doors::flight::refusal;
 use quire_model::convert::text;
 use quire_model::names::shown;
-use quire_model::{Code, Error, Result, Type, error};
-use quire_reader::syntax;
+use quire_model::{Code, Error, Result, Type, error, refuse};
+use quire_reader::syntax::{self, Control, Statement};
 use serde_json::Value;
 
 use crate::arguments::{Format, Sql};
 use crate::client::Client;
 use crate::print::print;
 use crate::shell;
+
+/// A longer statement is not worth parsing to see whether it begins or ends a transaction.
+const MAX_CONTROL_BYTES: usize = 4 << 10;
 
 /// A connection, and how its statements are run and shown.
 pub(crate) struct Runner {
@@ -63,6 +66,16 @@ impl Runner {
                 }
                 refusal
             })?;
+        }
+        let begins = |statement: &&str| match syntax::parse(statement).ok()?.statement {
+            Statement::Transaction(Control::Begin(_)) => Some(true),
+            Statement::Transaction(Control::Commit | Control::Rollback) => Some(false),
+            _ => None,
+        };
+        if statements.iter().rev().filter(|statement| statement.len() < MAX_CONTROL_BYTES).find_map(begins)
+            == Some(true)
+        {
+            refuse!(InTransaction, "the script ends without COMMIT, so its last transaction is rolled back");
         }
         Ok(())
     }

@@ -23,6 +23,8 @@ pub(crate) struct Records<R> {
     ends: Vec<usize>,
     line: u64,
     after_return: bool,
+    /// The delimiter, if a space after it is to be left out.
+    spaced: Option<u8>,
 }
 
 pub(crate) struct Record {
@@ -30,12 +32,29 @@ pub(crate) struct Record {
     pub follows_empty_line: bool,
     start: usize,
     cells: usize,
+    /// The spaces that were left out.
+    spaces: usize,
+}
+
+impl Record {
+    pub fn is_spaced(&self) -> bool {
+        self.spaces > 0 && self.spaces + 1 == self.cells
+    }
 }
 
 impl<R: BufRead> Records<R> {
-    pub fn new(text: R, delimiter: u8) -> Self {
+    pub fn new(text: R, delimiter: u8, is_spaced: bool) -> Self {
         let parser = csv_core::ReaderBuilder::new().delimiter(delimiter).build();
-        Self { text, parser, bytes: vec![0; 64 << 10], used: 0, ends: vec![0; MAX_CELLS], line: 1, after_return: false }
+        Self {
+            text,
+            parser,
+            bytes: vec![0; 64 << 10],
+            used: 0,
+            ends: vec![0; MAX_CELLS],
+            line: 1,
+            after_return: false,
+            spaced: is_spaced.then_some(delimiter),
+        }
     }
 
     /// Counts the line ends of any of the three kinds in the next bytes, and moves past them.
@@ -60,12 +79,20 @@ impl<R: BufRead> Records<R> {
                 _ => break,
             }
         }
-        let mut record =
-            Record { line: self.line, follows_empty_line: self.line > previous_line, start: self.used, cells: 0 };
+        let mut record = Record {
+            line: self.line,
+            follows_empty_line: self.line > previous_line,
+            start: self.used,
+            cells: 0,
+            spaces: 0,
+        };
         loop {
             let input = self.text.fill_buf().map_err(unreadable)?;
             // At the end the parser would close an open quote silently. A line end closes only a whole record.
             let (is_end, input) = (input.is_empty(), if input.is_empty() { b"\n" } else { input });
+            // The parser sees a quote only at a cell's very start, so it is stopped where a space may come.
+            let stop = self.spaced.and_then(|delimiter| memchr::memchr(delimiter, input));
+            let input = stop.map_or(input, |stop| &input[..=stop]);
             let (outcome, read, written, cells) =
                 self.parser.read_record(input, &mut self.bytes[self.used..], &mut self.ends[record.cells..]);
             (self.used, record.cells) = (self.used + written, record.cells + cells);
@@ -94,7 +121,12 @@ impl<R: BufRead> Records<R> {
                         shown(&String::from_utf8_lossy(&open[..open.len().min(40)]))
                     )
                 }
-                ReadRecordResult::InputEmpty => {}
+                ReadRecordResult::InputEmpty => {
+                    if stop.is_some() && cells > 0 && self.text.fill_buf().map_err(unreadable)?.starts_with(b" ") {
+                        record.spaces += 1;
+                        self.consume(1)?;
+                    }
+                }
             }
         }
     }
@@ -119,7 +151,11 @@ pub(crate) struct Csv<'a, R> {
 
 impl<'a, R: BufRead> Csv<'a, R> {
     pub fn new(text: R, header: &'a Header, null: Option<&'a str>) -> Self {
-        Self { records: Records::new(text, header.delimiter), header, null: null.unwrap_or_default().as_bytes() }
+        Self {
+            records: Records::new(text, header.delimiter, header.is_spaced),
+            header,
+            null: null.unwrap_or_default().as_bytes(),
+        }
     }
 
     fn add(&self, record: &Record, chunk: &mut Chunk) -> Result<()> {
@@ -137,8 +173,6 @@ impl<'a, R: BufRead> Csv<'a, R> {
             );
         }
         for (place, (start, end)) in self.records.spans(record).enumerate() {
-            let has_space = self.header.is_spaced && place > 0 && self.records.bytes[start..end].starts_with(b" ");
-            let start = start + usize::from(has_space);
             let cell = &self.records.bytes[start..end];
             match places.get(place) {
                 Some(Some(column)) => {

@@ -79,10 +79,10 @@ pub(crate) fn find(sample: &[u8], given: Option<u8>, target: &Target) -> Result<
 
 /// The first rows that are not empty. The sample may end inside a row, so a fault only ends the list.
 fn rows(sample: &[u8], delimiter: u8, skips_first_line: bool) -> Vec<Row> {
-    let (mut records, mut rows, mut follows_empty_row) = (Records::new(sample, delimiter), Vec::new(), false);
+    let (mut records, mut rows, mut follows_empty_row) = (Records::new(sample, delimiter, true), Vec::new(), false);
     while let (true, Ok(Some(record))) = (rows.len() < SAMPLE_ROWS, records.next()) {
         let cells = records.cells(&record).map(|cell| String::from_utf8_lossy(cell).trim().to_owned()).collect();
-        let is_spaced = records.cells(&record).skip(1).all(|cell| cell.starts_with(b" "));
+        let is_spaced = record.is_spaced();
         let row = Row {
             line: record.line,
             cells,

@@ -61,8 +61,13 @@ impl State {
         }
         self.placements.retain(|branch, _| !dropped.contains(branch));
         for entry in &definition.put {
-            if let Some(entry::Kind::Branch(_)) = entry.kind {
-                self.placements.entry(entry.id).or_insert(Placement { branch: entry.id, ..Placement::default() });
+            if let Some(entry::Kind::Branch(branch)) = &entry.kind {
+                let manifest = branch.first_manifest.clone();
+                self.placements.entry(entry.id).or_insert(Placement {
+                    branch: entry.id,
+                    manifest,
+                    ..Placement::default()
+                });
             }
             self.next_id = self.next_id.max(entry.id + 1);
             self.entries

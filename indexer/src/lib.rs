@@ -1,43 +1,157 @@
 //! The indexer role: the lazy phase, which never changes a source row and never delays a commit.
 //!
-//! Its one job is the sweep at a node's start, which deletes what crashes and dropped tables left in the store.
+//! It follows each branch, compacts its segments, and collects the files that nothing needs any more.
 
-use std::collections::{BTreeMap, HashSet};
+mod collect;
+mod policy;
+
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use quire_model::{BranchId, Epoch, Result};
-use quire_proto::Writer;
-use quire_store::objects::Objects;
-use quire_store::{BranchCopy, CatalogCopy, layout};
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use quire_model::{BranchId, CommitId, Result, TableId, error};
+use quire_proto::{CatchUpRequest, EditRequest, Empty, FlushRequest, Refusal, SyncRequest};
+use quire_store::{Branches, CatalogCopy, Compaction, Files, Sizes, Snapshot, Staging};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::policy::{Effort, Policy};
+
+/// A branch with no commit for this many rounds is idle. Work that failed waits as long.
+const QUIET_ROUNDS: u32 = 10;
 
 pub struct Indexer {
-    pub catalog: CatalogCopy,
-    pub writer: Arc<dyn Writer>,
-    pub objects: Arc<dyn Objects>,
+    catalog: CatalogCopy,
+    branches: Arc<Branches>,
+    files: Files,
+    sizes: Sizes,
+    round: Duration,
+    /// Held while compacting, so one compaction's memory is all that the node needs.
+    compacting: tokio::sync::Mutex<()>,
+    followed: Mutex<HashMap<BranchId, Followed>>,
+    /// The pins' releases and the catalog's version as of the last whole collection.
+    collected: Mutex<Option<(u64, u64)>>,
+    stop: CancellationToken,
+}
+
+#[derive(Clone, Copy)]
+struct Followed {
+    head: CommitId,
+    head_since: Instant,
+    /// The manifest's number, the catalog's version and the effort with which nothing was left to compact.
+    settled: Option<(u64, u64, Effort)>,
 }
 
 impl Indexer {
-    /// Deletes the files of dropped branches, and those of earlier epochs that no snapshot refers to. Nothing can come
-    /// to refer to them. No query may be running on an older snapshot. Returns how many it deleted.
-    pub async fn sweep(&self) -> Result<usize> {
-        let mut branches: BTreeMap<BranchId, Vec<(Epoch, String)>> = BTreeMap::new();
-        for path in self.objects.list(layout::BRANCHES).await? {
-            if let Some((branch, epoch)) = layout::origin(&path) {
-                branches.entry(branch).or_default().push((epoch, path));
+    /// Collects what an earlier run left, and then works once each `round`.
+    pub async fn start(
+        catalog: CatalogCopy,
+        branches: Arc<Branches>,
+        files: Files,
+        sizes: Sizes,
+        round: Duration,
+    ) -> Arc<Self> {
+        // Queries keep the other cores.
+        let (sizes, (compacting, followed, collected, stop)) = (Sizes { encoders: 1, ..sizes }, Default::default());
+        let indexer = Arc::new(Self { catalog, branches, files, sizes, round, compacting, followed, collected, stop });
+        indexer.collect_or_warn().await;
+        let working = indexer.clone();
+        tokio::spawn(async move { working.stop.run_until_cancelled(working.work()).await });
+        indexer
+    }
+
+    /// Gives up any compaction under way.
+    pub async fn stop(&self) {
+        self.stop.cancel();
+        drop(self.compacting.lock().await);
+    }
+
+    async fn work(&self) {
+        let mut failed: HashMap<BranchId, Instant> = HashMap::new();
+        loop {
+            tokio::time::sleep(self.round).await;
+            let catalog = self.catalog.current();
+            self.followed.lock().retain(|branch, _| catalog.has_branch(*branch));
+            failed.retain(|_, at| at.elapsed() < self.round.saturating_mul(QUIET_ROUNDS));
+            for branch in catalog.branches() {
+                if !failed.contains_key(&branch)
+                    && let Err(cause) = self.follow(branch, None).await
+                    && self.catalog.current().has_branch(branch)
+                {
+                    tracing::warn!(%branch, %cause, "compaction is put off");
+                    failed.insert(branch, Instant::now());
+                }
+            }
+            self.collect_or_warn().await;
+        }
+    }
+
+    /// Does the work that is due for the branch's durable commits, and moves its offset past them.
+    async fn follow(&self, branch: BranchId, effort: Option<Effort>) -> Result<()> {
+        let _alone = self.compacting.lock().await;
+        let (snapshot, version) = (self.branches.snapshot(branch).await?, self.catalog.current().version);
+        let known = self.followed.lock().get(&branch).copied();
+        let head_since =
+            known.filter(|known| known.head == snapshot.head).map_or_else(Instant::now, |known| known.head_since);
+        let is_idle = head_since.elapsed() >= self.round.saturating_mul(QUIET_ROUNDS);
+        let effort = effort.unwrap_or(if is_idle { Effort::Idle } else { Effort::Busy });
+        let settled = Some((snapshot.manifest.number, version, effort));
+        if effort == Effort::Full || known.is_none_or(|known| known.settled != settled) {
+            for table in snapshot.manifest.tables.keys() {
+                self.compact(branch, TableId(*table), effort).await?;
             }
         }
-        let (catalog, mut deleted) = (self.catalog.current(), 0);
-        for (branch, mut files) in branches.into_iter().filter(|(branch, _)| branch.0 < catalog.next_id) {
-            if catalog.has_branch(branch) {
-                let snapshot = BranchCopy::new(branch, self.writer.clone()).snapshot().await?;
-                let used: HashSet<_> = snapshot.paths(|table| catalog.table_with(branch, table).is_some()).collect();
-                files.retain(|(epoch, path)| *epoch < snapshot.epoch && !used.contains(path.as_str()));
-            }
-            for (_, path) in files {
-                self.objects.delete(&path).await?;
-                deleted += 1;
-            }
+        self.followed.lock().insert(branch, Followed { head: snapshot.head, head_since, settled });
+        let offset = EditRequest { branch: branch.0, epoch: snapshot.epoch.0, edit: None, indexed: snapshot.durable.0 };
+        Ok(self.branches.writer.edit(offset).await.map(drop)?)
+    }
+
+    /// Each step is published by itself. Flushes may go on adding work, so the steps are bounded by what it first saw.
+    async fn compact(&self, branch: BranchId, table: TableId, effort: Effort) -> Result<()> {
+        let mut steps_left = None;
+        loop {
+            let snapshot: Snapshot = self.branches.snapshot(branch).await?;
+            let Some(table) = self.catalog.current().table_with(branch, table).cloned() else { return Ok(()) };
+            let compaction = Compaction::new(&snapshot, &table, &self.files).await?;
+            let standings = compaction.survey().await?;
+            let steps_left = steps_left.get_or_insert(2 * standings.len() + 1);
+            let policy = Policy { branch, effort, sizes: self.sizes };
+            let Some(group) = policy.next(standings, &compaction.closure_files).filter(|_| *steps_left > 0) else {
+                return Ok(());
+            };
+            *steps_left -= 1;
+            let mut staging = Staging::new(self.files.clone(), branch, snapshot.epoch);
+            let edit = Some(compaction.run(&group, effort == Effort::Full, self.sizes, &mut staging).await?);
+            let (request, writer) = (
+                EditRequest { branch: branch.0, epoch: snapshot.epoch.0, edit, indexed: 0 },
+                self.branches.writer.clone(),
+            );
+            // On a task of its own, so that the files' pins end with the request, even if the caller leaves.
+            tokio::spawn(async move { staging.offer(writer.edit(request)).await })
+                .await
+                .map_err(std::io::Error::from)??;
+            self.collect_or_warn().await;
         }
-        Ok(deleted)
+    }
+}
+
+#[async_trait]
+impl quire_proto::Indexer for Indexer {
+    async fn catch_up(&self, CatchUpRequest { branch, compacts }: CatchUpRequest) -> Result<Empty, Refusal> {
+        let work = async {
+            match compacts {
+                true => self.branches.writer.flush(FlushRequest { branch }).await?,
+                false => self.branches.writer.sync(SyncRequest { branch, through: None }).await?,
+            };
+            self.follow(BranchId(branch), compacts.then_some(Effort::Full)).await?;
+            self.collect().await
+        };
+        self.stop
+            .run_until_cancelled(work)
+            .await
+            .unwrap_or_else(|| Err(error!(Unavailable, "the indexer has stopped")))?;
+        Ok(Empty {})
     }
 }

@@ -1,13 +1,13 @@
-//! What the catalog says of itself: `INFO FOR …`, `system.segments`, and a table's schema.
+//! What the catalog says of itself: `INFO FOR …`, and a table's schema.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringViewArray};
+use arrow::array::{ArrayRef, StringViewArray};
 use arrow::datatypes::{Schema, SchemaRef};
 use quire_model::catalog::Relation;
-use quire_model::names::{quoted, shown, suggestion};
-use quire_model::{FieldId, Result, Table, refuse};
+use quire_model::names::quoted;
+use quire_model::{FieldId, Result, Table};
 
 use crate::output::client_field;
 use crate::plan::Planner;
@@ -15,8 +15,6 @@ use crate::{Rows, Scope};
 
 /// The key of a table's schema metadata that says whether it is a `table`, a `collection` or a `view`.
 pub const KIND_KEY: &str = "quire.kind";
-const NOT_BUILT: [&str; 8] =
-    ["commits", "branches", "nodes", "cache", "queries", "audit", "definitions", "dead_letters"];
 
 fn kind(relation: &Relation) -> &'static str {
     match relation {
@@ -89,35 +87,4 @@ fn parts(table: &Table) -> Vec<(&'static str, String, String)> {
 
 fn text<'a>(values: impl Iterator<Item = &'a str>) -> ArrayRef {
     Arc::new(StringViewArray::from_iter_values(values))
-}
-
-/// The rows of a table in the schema `system`.
-pub(crate) fn system_table(scope: &Scope, name: &str) -> Result<RecordBatch> {
-    if NOT_BUILT.contains(&name) {
-        refuse!(NotSupported, "system.{name} is not supported yet");
-    }
-    if name != "segments" {
-        refuse!(
-            UnknownTable,
-            "table {} does not exist{}",
-            shown(&format!("system.{name}")),
-            suggestion(name, ["segments"])
-        );
-    }
-    let (branch, mut rows) = (scope.branch()?, Vec::new());
-    for table in scope.catalog.tables(branch.id) {
-        for part in branch.snapshot.table(table.id).parts() {
-            rows.extend(
-                part.files()
-                    .first()
-                    .map(|file| (&table.name, file.path.clone(), i64::from(part.row_count), file.bytes as i64)),
-            );
-        }
-    }
-    Ok(RecordBatch::try_from_iter([
-        ("table_name", text(rows.iter().map(|row| row.0.as_str()))),
-        ("path", text(rows.iter().map(|row| row.1.as_str()))),
-        ("row_count", Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| row.2)))),
-        ("bytes", Arc::new(Int64Array::from_iter_values(rows.iter().map(|row| row.3)))),
-    ])?)
 }

@@ -1,7 +1,8 @@
 //! Makes definitions.
 
 use quire_model::catalog::Level;
-use quire_model::{BranchId, Code, Result};
+use quire_model::names::shown;
+use quire_model::{BranchId, Code, Result, refuse};
 use quire_proto::{SyncRequest, TakeTurnRequest};
 use quire_query::Scope;
 use quire_query::define::{self, Proposal};
@@ -22,7 +23,13 @@ impl Call<'_> {
             let checked = async {
                 let turn = self.hold_still(define::checked_table(definition)).await?;
                 let scope = self.scope().await?;
-                Ok((define::propose(&scope, definition).await?, scope, turn))
+                let proposal = define::propose(&scope, definition).await?;
+                if let Definition::DropContainer { level: Level::Branch, name, .. } = definition
+                    && proposal.drop.iter().any(|branch| self.reader.visits.is_in_use(BranchId(branch.id)))
+                {
+                    refuse!(InUse, "branch {} is in use by another connection, or by a transaction", shown(name));
+                }
+                Ok((proposal, scope, turn))
             };
             let (proposal, scope, turn) = self.interrupt.guard(checked).await?;
             match self.send(&scope, proposal, turn).await {
@@ -34,20 +41,20 @@ impl Call<'_> {
 
     /// A definition is durable at once, so the commits that it is checked against, or follows, must be too.
     async fn hold_still(&self, table: Option<&str>) -> Result<Option<HeldTurn>> {
-        let (catalog, writer) = (self.reader.catalog(), &self.reader.writer);
+        let (catalog, writer) = (self.reader.catalog(), self.reader.writer());
         let Ok(branch) = catalog.locate(&self.settings.location, Level::Branch) else { return Ok(None) };
         let turn = match table.and_then(|name| catalog.find(BranchId(branch), name)) {
             Some(table) => Some(HeldTurn::take(writer, TakeTurnRequest { branch, tables: vec![table.id().0] }).await?),
             None => None,
         };
-        writer.sync(SyncRequest { branch }).await?;
+        writer.sync(SyncRequest { branch, through: None }).await?;
         Ok(turn)
     }
 
     pub(crate) async fn send(
         &self,
         scope: &Scope,
-        Proposal { drop, put }: Proposal,
+        Proposal { drop, put, files }: Proposal,
         turn: Option<HeldTurn>,
     ) -> Result<()> {
         if drop.is_empty() && put.is_empty() {
@@ -66,7 +73,13 @@ impl Call<'_> {
         };
         // On a task of its own, so that the turn lasts until the definition is made even if the caller leaves.
         let coordinator = self.reader.coordinator.clone();
-        let made = tokio::spawn(async move { (coordinator.define(definition).await, turn).0 });
+        let made = tokio::spawn(async move {
+            let (_turn, defining) = (turn, coordinator.define(definition));
+            match &files {
+                Some((staging, _)) => staging.offer(defining).await,
+                None => Ok(defining.await?),
+            }
+        });
         made.await.map_err(std::io::Error::from)??;
         Ok(())
     }

@@ -5,36 +5,42 @@
 mod commit;
 mod connection;
 mod definitions;
+mod fill;
 mod interrupt;
+mod repeats;
+mod run;
+mod transaction;
 mod turn;
+mod visits;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, StringArray};
+use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 pub use connection::Connection;
 use futures::FutureExt;
-use parking_lot::Mutex;
-use quire_model::catalog::{Catalog, Level};
-use quire_model::settings::{self, Settings};
-use quire_model::{BranchId, Result, Type, error, ipc, password, refuse};
-use quire_proto::{Coordinator, Writer};
+use quire_model::catalog::{Catalog, Level, MAIN};
+use quire_model::settings::Settings;
+use quire_model::{BranchId, Result, Type, ipc, password, refuse};
+use quire_proto::{Coordinator, Indexer, Writer};
 use quire_query::syntax::{Parsed, Statement};
-use quire_query::{Branch, Engine, Scope};
-pub use quire_query::{Rows, syntax};
-use quire_store::{BranchCopy, CatalogCopy};
+use quire_query::{Engine, Scope};
+pub use quire_query::{Rows, SYSTEM_TABLES, syntax};
+use quire_store::{Branches, CatalogCopy};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::interrupt::Interrupt;
+use crate::visits::Visits;
 
 pub struct Reader {
     engine: Arc<Engine>,
     catalog: CatalogCopy,
+    branches: Arc<Branches>,
     coordinator: Arc<dyn Coordinator>,
-    writer: Arc<dyn Writer>,
+    indexer: Arc<dyn Indexer>,
     defaults: Settings,
-    branches: Mutex<HashMap<BranchId, Arc<BranchCopy>>>,
+    visits: Visits,
     /// This reader's definitions go one at a time, so that they do not lose to each other.
     defining: tokio::sync::Mutex<()>,
 }
@@ -47,12 +53,21 @@ pub struct Request {
     pub rows: Option<Rows>,
     /// Settings for this request alone.
     pub settings: Vec<(String, String)>,
+    /// Whether it runs by itself even if the connection has a transaction.
+    pub stands_alone: bool,
     pub cancel: CancellationToken,
 }
 
 impl Request {
     pub fn new(statement: Arc<Parsed>) -> Self {
-        Self { statement, parameters: None, rows: None, settings: Vec::new(), cancel: CancellationToken::new() }
+        Self {
+            statement,
+            parameters: None,
+            rows: None,
+            settings: Vec::new(),
+            stands_alone: false,
+            cancel: CancellationToken::new(),
+        }
     }
 }
 
@@ -68,9 +83,14 @@ impl Outcome {
     fn of(rows: Rows) -> Self {
         Self { rows, count: None, access_path: String::new() }
     }
+
+    fn written(count: u64, commit: Option<u64>) -> Result<Self> {
+        Ok(Self { count: Some(count), ..Self::of(quire_query::write::summary(count, commit)?) })
+    }
 }
 
 /// One request, as its steps see it.
+#[derive(Clone)]
 struct Call<'a> {
     reader: &'a Reader,
     connection: &'a Connection,
@@ -84,12 +104,17 @@ impl Reader {
     pub fn new(
         engine: Engine,
         catalog: CatalogCopy,
+        branches: Arc<Branches>,
         coordinator: Arc<dyn Coordinator>,
-        writer: Arc<dyn Writer>,
+        indexer: Arc<dyn Indexer>,
         defaults: Settings,
     ) -> Self {
-        let (branches, defining) = Default::default();
-        Self { engine: Arc::new(engine), catalog, coordinator, writer, defaults, branches, defining }
+        let (visits, defining) = Default::default();
+        Self { engine: Arc::new(engine), catalog, branches, coordinator, indexer, defaults, visits, defining }
+    }
+
+    fn writer(&self) -> &Arc<dyn Writer> {
+        &self.branches.writer
     }
 
     /// `door` and `client` are the default source and collector of what the connection writes.
@@ -117,10 +142,20 @@ impl Reader {
     }
 
     pub async fn execute(&self, connection: &Connection, request: Request) -> Result<Outcome> {
-        let Request { statement, parameters, rows, settings, cancel } = request;
-        let mut call = self.call(connection, &statement, &settings, cancel)?;
-        call.parameters = checked_parameters(&statement, parameters)?;
-        let outcome = std::panic::AssertUnwindSafe(call.run(rows)).catch_unwind().await;
+        let Request { statement, parameters, rows, settings, stands_alone, cancel } = request;
+        let transaction = connection.state.lock().transaction.clone().filter(|_| !stands_alone);
+        let call = self
+            .call(connection, &statement, &settings, cancel)
+            .and_then(|call| Ok(Call { parameters: checked_parameters(&statement, parameters)?, ..call }))
+            .inspect_err(|_| transaction.iter().for_each(|transaction| transaction.fail()))?;
+        let running = async {
+            match transaction {
+                Some(transaction) => Box::pin(call.run_in(transaction, rows)).await,
+                None => call.run(rows).await,
+            }
+        };
+        let outcome = std::panic::AssertUnwindSafe(running).catch_unwind().await;
+        self.note_visit(connection);
         let mut outcome = outcome.unwrap_or_else(|_| Err(interrupt::crashed()))?;
         // A write's result is in memory, and its commit stands whatever the time.
         if outcome.count.is_none() {
@@ -142,10 +177,15 @@ impl Reader {
             .iter()
             .map(|name| arrow::datatypes::Field::new(name, arrow::datatypes::DataType::Null, true));
         let untyped = Arc::new(Schema::new(untyped.collect::<Vec<_>>()));
+        let scope =
+            async || Result::<_>::Ok(Scope { is_described: !statement.parameters.is_empty(), ..call.scope().await? });
         let described = match &statement.statement {
-            Statement::Query(select) => quire_query::describe(&call.scope().await?, select, &statement.parameters),
+            Statement::Query(select) => quire_query::describe(&scope().await?, select, &statement.parameters),
             Statement::Write(write) => {
-                quire_query::write::describe(&call.scope().await?, write).map(|result| (result, untyped.clone()))
+                quire_query::write::describe(&scope().await?, write).map(|result| (result, untyped.clone()))
+            }
+            Statement::Transaction(syntax::Control::Commit) => {
+                Outcome::written(0, None).map(|outcome| (outcome.rows.schema, untyped.clone()))
             }
             _ => Ok((Arc::new(Schema::empty()), untyped.clone())),
         };
@@ -181,12 +221,15 @@ impl Reader {
         Ok(Call { reader: self, connection, parsed, settings, parameters: None, interrupt })
     }
 
-    fn copy_of(&self, branch: BranchId, catalog: &Catalog) -> Arc<BranchCopy> {
-        let mut branches = self.branches.lock();
-        if !branches.contains_key(&branch) {
-            branches.retain(|id, _| catalog.has_branch(*id));
+    /// Notes that the connection is in its branch, unless that is one which cannot be dropped anyway.
+    fn note_visit(&self, connection: &Connection) {
+        let mut state = connection.state.lock();
+        let location = Some(&state.settings.current.location).filter(|location| location.branch != MAIN);
+        let branch = location.and_then(|location| self.catalog().locate(location, Level::Branch).ok()).map(BranchId);
+        match &state.visit {
+            Some(visit) if Some(visit.branch) == branch => *visit.seen.lock() = Some(Instant::now()),
+            _ => state.visit = branch.map(|branch| self.visits.start(branch, Some(Instant::now()))),
         }
-        branches.entry(branch).or_insert_with(|| Arc::new(BranchCopy::new(branch, self.writer.clone()))).clone()
     }
 }
 
@@ -208,82 +251,4 @@ fn checked_parameters(statement: &Parsed, given: Option<RecordBatch>) -> Result<
         });
     let (fields, columns): (Vec<_>, Vec<_>) = columns.collect::<Result<_>>()?;
     ipc::batch(Arc::new(Schema::new(fields)), columns, given.num_rows()).map(Some)
-}
-
-impl Call<'_> {
-    /// A catalog and a snapshot that were both current at one moment.
-    async fn scope(&self) -> Result<Scope> {
-        const TRIES: usize = 100;
-        let Reader { engine, catalog: copy, writer, .. } = self.reader;
-        for _ in 0..TRIES {
-            let catalog = copy.current();
-            let branch = match catalog.locate(&self.settings.location, Level::Branch).map(BranchId) {
-                Ok(id) => Ok(Branch {
-                    id,
-                    snapshot: self.reader.copy_of(id, &catalog).snapshot().await?,
-                    writer: writer.clone(),
-                }),
-                Err(unknown) => Err(unknown),
-            };
-            if copy.current().version == catalog.version {
-                return Ok(Scope {
-                    now: branch.as_ref().map_or_else(|_| engine.clock.now(), |branch| branch.snapshot.now),
-                    engine: engine.clone(),
-                    principal: self.connection.principal.clone(),
-                    settings: self.settings.clone(),
-                    last_commit: self.connection.last_commit(),
-                    parameters: self.parameters.clone(),
-                    trace: Arc::default(),
-                    catalog,
-                    branch,
-                });
-            }
-        }
-        Err(error!(Conflict, "definitions are changing too fast for the statement to start"))
-    }
-
-    /// The rarer statements are boxed, since every statement pays to move a future as large as its largest branch.
-    async fn run(&self, rows: Option<Rows>) -> Result<Outcome> {
-        let rows = match &self.parsed.statement {
-            Statement::Query(select) => return self.read(async |scope| quire_query::query(scope, select).await).await,
-            Statement::Explain { query, analyze, verbose } => {
-                return self.read(async |scope| quire_query::explain(scope, query, *analyze, *verbose).await).await;
-            }
-            Statement::Write(write) => return self.write(write).await,
-            Statement::Fill(fill) => return Box::pin(self.fill(fill, rows)).await,
-            Statement::Info(table) => quire_query::info(&self.scope().await?, table.as_deref())?,
-            Statement::Show(Some(name)) => Rows::of(vec![(name, text([self.settings.get(name)?]))])?,
-            Statement::Show(None) => {
-                let values = settings::NAMES.iter().map(|name| self.settings.get(name)).collect::<Result<Vec<_>>>()?;
-                Rows::of(vec![("name", text(settings::NAMES)), ("setting", text(values))])?
-            }
-            Statement::Define(definition) => Box::pin(self.define(definition)).await.map(|()| Rows::none())?,
-            Statement::Set { name, value, is_local } => {
-                self.connection.set(&self.reader.catalog(), name, value.as_deref(), *is_local).map(|()| Rows::none())?
-            }
-            Statement::ResetAll => {
-                self.connection.reset_all();
-                Rows::none()
-            }
-            Statement::Flush => {
-                let branch = self.reader.catalog().locate(&self.settings.location, Level::Branch)?;
-                self.interrupt
-                    .guard(async { Ok(self.reader.writer.flush(quire_proto::FlushRequest { branch }).await?) })
-                    .await?;
-                Rows::none()
-            }
-            Statement::Empty => Rows::none(),
-        };
-        Ok(Outcome::of(rows))
-    }
-
-    async fn read(&self, plan: impl AsyncFnOnce(&Scope) -> Result<Rows>) -> Result<Outcome> {
-        let scope = self.scope().await?;
-        let rows = self.interrupt.guard(plan(&scope)).await?;
-        Ok(Outcome { rows, count: None, access_path: scope.trace.access_path() })
-    }
-}
-
-fn text(values: impl IntoIterator<Item = impl AsRef<str>>) -> ArrayRef {
-    Arc::new(StringArray::from_iter_values(values))
 }

@@ -23,12 +23,14 @@ def refused(sqlstate):
 
 
 class Client:
-    def __init__(self, url, database=None, *, user="root", password=PASSWORD, handshake=True, options=None):
+    def __init__(
+        self, url, database=None, *, user="root", password=PASSWORD, handshake=True, options=None, autocommit=True
+    ):
         login = {"username": user, "password": password}
         if not handshake:
             login = {DatabaseOptions.AUTHORIZATION_HEADER.value: basic(password)}
         place = {header("database"): database} if database else {}
-        self.adbc = dbapi.connect(url, db_kwargs=login | place | (options or {}), autocommit=True)
+        self.adbc = dbapi.connect(url, db_kwargs=login | place | (options or {}), autocommit=autocommit)
 
     def table(self, sql, parameters=None):
         with self.adbc.cursor() as cursor:

@@ -15,9 +15,12 @@ def field(number, contents):
     return bytes([*prefix, length]) + contents
 
 
+def packed(name, body):
+    return field(1, f"type.googleapis.com/arrow.flight.protocol.sql.{name}".encode()) + field(2, body)
+
+
 def command(name, body=b""):
-    kind = f"type.googleapis.com/arrow.flight.protocol.sql.{name}"
-    return flight.FlightDescriptor.for_command(field(1, kind.encode()) + field(2, body))
+    return flight.FlightDescriptor.for_command(packed(name, body))
 
 
 class Wire:
@@ -31,8 +34,14 @@ class Wire:
     def info(self, name, body=b""):
         return self.flight.get_flight_info(command(name, body), self.options)
 
-    def start(self, sql):
-        return self.info("CommandStatementQuery", field(1, sql.encode()))
+    def start(self, sql, transaction=b""):
+        return self.info("CommandStatementQuery", field(1, sql.encode()) + field(2, transaction))
+
+    def act(self, name, body=b""):
+        """Returns the id that is the result's only field, if there is a result."""
+        for result in self.flight.do_action((name, packed(f"Action{name}Request", body)), self.options):
+            reply = result.body.to_pybytes()
+            return reply[reply[1] + 6 :]
 
     def stream(self, info):
         return self.flight.do_get(info.endpoints[0].ticket, self.options)

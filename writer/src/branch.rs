@@ -8,15 +8,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use prost::Message as _;
 use quire_model::{BranchId, CommitId, Epoch, Error, Result, Timestamp, error, refuse};
-use quire_proto::{CommitReply, CommitRequest, Frame, Manifest, TakeEpochRequest};
+use quire_proto::{CommitReply, CommitRequest, EditRequest, Frame, Manifest, TakeEpochRequest};
 use quire_store::wal::Wal;
-use quire_store::{check_rows, layout, read_manifest};
+use quire_store::{Pins, check_rows, layout, manifest};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::Context;
 use crate::flusher::Flusher;
-use crate::log::{Log, Message, Waiter, sync};
+use crate::log::{Log, Message, Waiter, is_write, sync};
 use crate::tail::{Logged, Tail};
 use crate::turns::Turns;
 
@@ -27,7 +27,8 @@ pub struct Branch {
     pub id: BranchId,
     pub tail: Arc<Mutex<Tail>>,
     pub turns: Turns,
-    epoch: Epoch,
+    pub epoch: Epoch,
+    pins: Pins,
     /// Every commit on the channel holds places of `queue`, and that bounds the channel.
     log: mpsc::Sender<Message>,
     queue: Arc<Semaphore>,
@@ -42,7 +43,7 @@ impl Branch {
     pub async fn open(id: BranchId, context: Arc<Context>, failure: watch::Sender<Option<Error>>) -> Result<Arc<Self>> {
         let mut placement = context.coordinator.take_epoch(TakeEpochRequest { branch: id.0 }).await?;
         let manifest = match &placement.manifest {
-            Some(file) => read_manifest(&context.files, file).await?,
+            Some(file) => manifest::read(&context.files, file).await?,
             None => Manifest::default(),
         };
         let (epoch, flush_due) = (Epoch(placement.epoch), Arc::new(Notify::new()));
@@ -70,13 +71,26 @@ impl Branch {
                 failure.send_replace(Some(cause));
             }
         })?;
+        let pins = context.files.pins.clone();
         let (limits, flusher) =
             (context.limits, Arc::new(Flusher::new(context, placement, tail.clone(), sender.clone())));
         tokio::spawn(flusher.clone().run(flush_due, closed.clone()));
         let queue_places = limits.queue_bytes.div_ceil(PLACE_BYTES);
         let (turns, queue) = (Turns::new(limits.turn_lease), Arc::new(Semaphore::new(queue_places)));
         let turn_queue = Arc::new(Semaphore::new(queue_places));
-        Ok(Arc::new(Self { turn_queue, id, tail, turns, epoch, log: sender, queue, queue_places, flusher, closed }))
+        Ok(Arc::new(Self {
+            turn_queue,
+            id,
+            tail,
+            turns,
+            epoch,
+            pins,
+            log: sender,
+            queue,
+            queue_places,
+            flusher,
+            closed,
+        }))
     }
 
     pub fn place_in(&self, queue: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit> {
@@ -90,11 +104,8 @@ impl Branch {
             refuse!(Protocol, "a commit needs its provenance");
         }
         for change in &request.changes {
-            check_rows(change)?;
-            let mut staged = change
-                .staged
-                .iter()
-                .flat_map(|segment| segment.rows.iter().chain(segment.indexes.iter().flat_map(|index| &index.file)));
+            check_rows(change, &self.pins)?;
+            let mut staged = change.staged.iter().flat_map(layout::files_of);
             if staged.any(|file| layout::origin(&file.path) != Some((self.id, self.epoch))) {
                 refuse!(Conflict, "the writer has restarted since these rows were staged");
             }
@@ -117,14 +128,26 @@ impl Branch {
         replied.await.unwrap_or_else(|_| Err(error!(Unavailable, "the writer has stopped")))
     }
 
-    pub async fn sync(&self) -> Result<()> {
-        sync(&self.log).await
+    pub async fn sync(&self, through: Option<Timestamp>) -> Result<()> {
+        sync(&self.log, through).await
     }
 
     pub async fn flush(&self) -> Result<()> {
         let flusher = self.flusher.clone();
         // On a task of its own, so that a caller who leaves cannot stop it between the catalog and the tail.
         tokio::spawn(async move { flusher.flush().await }).await.map_err(std::io::Error::from)?
+    }
+
+    pub async fn edit(&self, request: EditRequest) -> Result<()> {
+        if request.epoch != self.epoch.0 {
+            refuse!(Conflict, "the writer has restarted since the indexer's work began");
+        }
+        if let (Some(edit), flusher) = (request.edit, self.flusher.clone()) {
+            tokio::spawn(async move { flusher.edit(edit).await }).await.map_err(std::io::Error::from)??;
+        }
+        let mut tail = self.tail.lock();
+        tail.indexed = tail.indexed.max(CommitId(request.indexed));
+        Ok(())
     }
 
     /// Syncs what is acknowledged, and waits for the log thread and any flush to end.
@@ -154,7 +177,7 @@ fn replay(context: &Context, branch: BranchId, tail: &mut Tail) -> Result<Wal> {
                 time: Timestamp(stamp.time),
                 encoded: commit.encode_to_vec().into(),
                 added: tokio::time::Instant::now(),
-                has_changes: !commit.changes.is_empty(),
+                has_changes: is_write(&commit),
             });
         }
     }

@@ -1,13 +1,15 @@
-//! Moves the tail into segments: files, then the manifest, then the catalog, and only then the WAL's trim.
+//! Publishes a branch's manifests, for flushes and for the indexer's edits.
+//!
+//! A flush moves the tail into segments: files, then the manifest, then the catalog, and only then the WAL's trim.
 
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use prost::Message as _;
-use quire_model::{BranchId, Code, CommitId, Epoch, Result, TableId, error};
-use quire_proto::{Commit, Manifest, Placement, Refusal};
-use quire_store::Staging;
+use quire_model::{BranchId, CommitId, Epoch, Result, TableId, error};
+use quire_proto::{Commit, Edit, Manifest, Placement};
+use quire_store::{Staging, manifest};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
@@ -19,7 +21,7 @@ const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Flusher {
     context: Arc<Context>,
-    /// Locked for the whole of a flush.
+    /// Locked for the whole of a flush or an edit.
     placement: tokio::sync::Mutex<Placement>,
     tail: Arc<Mutex<Tail>>,
     log: mpsc::Sender<Message>,
@@ -68,39 +70,50 @@ impl Flusher {
     }
 
     async fn flush_under(&self, placement: &mut Placement) -> Result<()> {
-        sync(&self.log).await?;
-        let (manifest, commits) = {
+        sync(&self.log, None).await?;
+        let (mut manifest, commits) = {
             let tail = self.tail.lock();
-            let (durable, next_frame) = tail.durable;
-            let commits: Vec<_> = tail.between(CommitId(0), durable).map(|commit| commit.encoded.clone()).collect();
-            (Manifest { next_frame, ..tail.manifest.as_ref().clone() }, commits)
+            let commits = tail.between(CommitId(0), tail.durable.commit).map(|commit| commit.encoded.clone());
+            (
+                Manifest { next_frame: tail.durable.next_frame, ..tail.manifest.as_ref().clone() },
+                commits.collect::<Vec<_>>(),
+            )
         };
-
-        let Context { coordinator, catalog, files, limits, .. } = self.context.as_ref();
-        let (branch, catalog) = (BranchId(placement.branch), catalog.current());
-        let definition = |table: TableId| catalog.table_with(branch, table).cloned();
-        if commits.is_empty() && manifest.tables.keys().all(|table| definition(TableId(*table)).is_some()) {
+        if commits.is_empty() {
             return Ok(());
         }
+        let (catalog, mut staging) = (self.context.catalog.current(), self.staging(placement));
+        let definition = |table: TableId| catalog.table_with(BranchId(placement.branch), table).cloned();
         let commits =
             commits.into_iter().map(|commit| Commit::decode(commit).map_err(|cause| error!(Internal, "{cause}")));
-        let mut staging = Staging::new(files.clone(), branch, Epoch(placement.epoch));
-        let (manifest, file) = quire_store::flush(manifest, commits, definition, limits.sizes, &mut staging).await?;
-
-        let published = Placement { manifest: Some(file), ..placement.clone() };
-        let was_refused = |refusal: &Refusal| refusal.sqlstate != Code::OutcomeUnknown.sqlstate();
-        staging
-            .offer(coordinator.publish(published.clone()), |outcome| outcome.as_ref().is_err_and(was_refused))
-            .await?;
+        quire_store::flush(&mut manifest, commits, definition, self.context.limits.sizes, &mut staging).await?;
         let before_frame = manifest.next_frame;
-        self.tail.lock().flushed(manifest);
+        self.publish(placement, manifest, staging).await?;
         let _ = self.log.send(Message::Trim { before_frame });
-        // Readers get the manifest from the writer, so nobody reads the one that it replaces.
-        if let Some(replaced) = std::mem::replace(placement, published).manifest
-            && let Err(cause) = files.objects.delete(&replaced.path).await
-        {
-            tracing::warn!(%cause, "a replaced manifest stays until the next start");
-        }
+        Ok(())
+    }
+
+    pub async fn edit(&self, edit: Edit) -> Result<()> {
+        let mut placement = self.placement.lock().await;
+        let (mut manifest, staging) = (self.tail.lock().manifest.as_ref().clone(), self.staging(&placement));
+        manifest::edit(&mut manifest, edit)?;
+        self.publish(&mut placement, manifest, staging).await
+    }
+
+    fn staging(&self, placement: &Placement) -> Staging {
+        Staging::new(self.context.files.clone(), BranchId(placement.branch), Epoch(placement.epoch))
+    }
+
+    /// The new files stay pinned until readers are given the manifest that lists them.
+    async fn publish(&self, placement: &mut Placement, mut manifest: Manifest, mut staging: Staging) -> Result<()> {
+        let (branch, catalog) = (BranchId(placement.branch), self.context.catalog.current());
+        manifest.indexed = self.tail.lock().indexed.0;
+        let file =
+            manifest::write(&mut manifest, |table| catalog.table_with(branch, table).is_some(), &mut staging).await?;
+        let published = Placement { manifest: Some(file), ..placement.clone() };
+        staging.offer(self.context.coordinator.publish(published.clone())).await?;
+        self.tail.lock().flushed(manifest);
+        *placement = published;
         Ok(())
     }
 }

@@ -12,14 +12,15 @@ mod turns;
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use quire_model::{BranchId, Clock, Error, Result, refuse};
+use quire_model::{BranchId, Clock, Error, Result, Timestamp, refuse};
 use quire_proto::{
-    CommitReply, CommitRequest, Coordinator, Empty, FlushRequest, HeadReply, HeadRequest, Refusal, ReserveReply,
-    ReserveRequest, SyncRequest, TakeTurnRequest, Turn,
+    CommitReply, CommitRequest, Coordinator, EditRequest, Empty, FlushRequest, HeadReply, HeadRequest, Refusal,
+    ReserveReply, ReserveRequest, StatusReply, StatusRequest, SyncRequest, TakeTurnRequest, Turn,
 };
 use quire_store::disk::Disk;
 use quire_store::{CatalogCopy, Files, Sizes};
@@ -57,6 +58,7 @@ impl Limits {
 
 /// All that the writer reaches outside itself.
 pub struct Context {
+    pub node: String,
     pub coordinator: Arc<dyn Coordinator>,
     pub catalog: CatalogCopy,
     pub disk: Arc<dyn Disk>,
@@ -82,7 +84,7 @@ impl Writer {
         });
         for branch in catalog.current().branches() {
             if let Err(cause) = writer.branch(branch.0).await {
-                writer.abandon().await;
+                writer.stop().await;
                 return Err(cause);
             }
         }
@@ -145,21 +147,24 @@ impl Writer {
         }
     }
 
-    /// Flushes each branch, so that the next start has nothing to replay, and closes it.
-    pub async fn stop(&self) {
+    /// Flushes each branch, so that the next start has nothing to replay.
+    pub async fn flush_all(&self) {
         for branch in self.open_branches() {
             if let Err(cause) = branch.flush().await {
                 tracing::warn!(%cause, "the tail stays in the WAL");
             }
         }
-        self.abandon().await;
     }
 
     /// Closes each branch, and leaves its tail in the WAL.
-    pub async fn abandon(&self) {
+    pub async fn stop(&self) {
         for branch in self.open_branches() {
             branch.close().await;
         }
+        tracing::info!(
+            object_bytes = self.context.files.stored_bytes.load(Ordering::Relaxed),
+            "stored since the start"
+        );
     }
 }
 
@@ -175,13 +180,24 @@ impl quire_proto::Writer for Writer {
     }
 
     async fn sync(&self, request: SyncRequest) -> Result<Empty, Refusal> {
-        self.branch(request.branch).await?.sync().await?;
+        self.branch(request.branch).await?.sync(request.through.map(Timestamp)).await?;
         Ok(Empty {})
     }
 
     async fn flush(&self, request: FlushRequest) -> Result<Empty, Refusal> {
         self.branch(request.branch).await?.flush().await?;
         Ok(Empty {})
+    }
+
+    async fn edit(&self, request: EditRequest) -> Result<Empty, Refusal> {
+        self.branch(request.branch).await?.edit(request).await?;
+        Ok(Empty {})
+    }
+
+    async fn status(&self, request: StatusRequest) -> Result<StatusReply, Refusal> {
+        let branch = self.branch(request.branch).await?;
+        let (head, indexed) = branch.tail.lock().progress();
+        Ok(StatusReply { node: self.context.node.clone(), epoch: branch.epoch.0, head: head.0, indexed: indexed.0 })
     }
 
     async fn reserve(&self, request: ReserveRequest) -> Result<ReserveReply, Refusal> {

@@ -16,7 +16,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 
 use crate::Context;
 use crate::conflicts::Conflicts;
-use crate::tail::{Logged, Tail};
+use crate::tail::{Durable, Logged, Tail};
 use crate::turns::Pass;
 
 /// How long an `async` commit may wait for its fsync.
@@ -28,8 +28,8 @@ const STAMP_BYTES: usize = 64;
 
 pub enum Message {
     Commit(Box<CommitRequest>, Waiter),
-    /// Answered once everything before it is durable.
-    Sync(oneshot::Sender<()>),
+    /// Answered once everything before it is durable, and so is the passing of the time, if it has passed.
+    Sync(Option<Timestamp>, oneshot::Sender<Result<()>>),
     Trim {
         before_frame: u64,
     },
@@ -37,10 +37,15 @@ pub enum Message {
 }
 
 /// Returns once every commit that was sent before is durable and visible.
-pub async fn sync(log: &mpsc::Sender<Message>) -> Result<()> {
+pub async fn sync(log: &mpsc::Sender<Message>, through: Option<Timestamp>) -> Result<()> {
     let (done, synced) = oneshot::channel();
-    let _ = log.send(Message::Sync(done));
-    synced.await.map_err(|_| error!(Unavailable, "the writer has stopped"))
+    let _ = log.send(Message::Sync(through, done));
+    synced.await.map_err(|_| error!(Unavailable, "the writer has stopped"))?
+}
+
+/// Whether it is no mark.
+pub fn is_write(commit: &Commit) -> bool {
+    commit.stamp.as_ref().is_some_and(|stamp| stamp.provenance.is_some())
 }
 
 pub struct Waiter {
@@ -68,7 +73,7 @@ pub struct Log {
 }
 
 impl Log {
-    /// Durably opens the epoch, with a commit whose number is above any that may have been acknowledged and lost.
+    /// Durably opens the epoch, with a mark whose number is above any that may have been acknowledged and lost.
     pub fn open(
         context: Arc<Context>,
         branch: BranchId,
@@ -96,19 +101,22 @@ impl Log {
             commits: 0,
             fsyncs: 0,
         };
-        log.wal.make_room(STAMP_BYTES)?;
-        let (last, time) = {
-            let mut tail = log.tail.lock();
-            (tail.last().0, tail.stamp(log.context.clock.now(), Timestamp::NEVER).unwrap_or_default())
-        };
-        let commit = if last == 0 { 1 } else { last + MAX_UNSYNCED + 1 };
-        log.add(
-            Commit { stamp: Some(Stamp { commit, time: time.0, provenance: None }), ..Commit::default() },
-            CommitId(commit),
-            time,
-        );
+        let is_new = log.wal.next_frame() == 0;
+        log.mark(if is_new { 0 } else { MAX_UNSYNCED })?;
         log.sync()?;
         Ok(log)
+    }
+
+    /// Starts a frame with a commit that changes nothing, after skipping some numbers.
+    fn mark(&mut self, skipped: u64) -> Result<()> {
+        self.wal.make_room(STAMP_BYTES)?;
+        let (commit, time) = {
+            let mut tail = self.tail.lock();
+            (tail.last().0 + skipped + 1, tail.stamp(self.context.clock.now(), Timestamp::NEVER).unwrap_or_default())
+        };
+        let stamp = Some(Stamp { commit, time: time.0, provenance: None });
+        self.add(Commit { stamp, ..Commit::default() }, CommitId(commit), time);
+        Ok(())
     }
 
     /// Serves until it is closed, or until a write fails. A failed write is never retried.
@@ -135,7 +143,13 @@ impl Log {
             for message in first.into_iter().chain(messages.try_iter()).take(MAX_UNSYNCED as usize) {
                 match message {
                     Message::Commit(request, waiter) => self.commit(*request, waiter)?,
-                    Message::Sync(done) => self.sync().map(|()| done.send(()).unwrap_or_default())?,
+                    Message::Sync(through, done) => {
+                        self.sync()?;
+                        let is_unmarked = |time| self.tail.lock().needs_mark(time, self.context.clock.now());
+                        let marked = if through.is_some_and(is_unmarked) { self.mark(0) } else { Ok(()) };
+                        self.sync()?;
+                        let _ = done.send(marked);
+                    }
                     Message::Trim { before_frame } => {
                         self.wal
                             .trim(before_frame)
@@ -156,10 +170,10 @@ impl Log {
     fn commit(&mut self, mut request: CommitRequest, waiter: Waiter) -> Result<()> {
         let (read, written) = (std::mem::take(&mut request.read), std::mem::take(&mut request.written));
         let serials = |table| self.tail.lock().serials.get(&table).map_or(0, |fields| fields.len());
-        // Moving a bitmap of own rows to their ids can split each of its containers in two.
+        // Moving provisional ids to real ones can split each container of a bitmap in two.
         let growth = request.changes.iter().map(|change| {
-            let own_rows: usize = change.closures.iter().map(|closure| 2 * closure.own_rows.len()).sum();
-            STAMP_BYTES * (1 + change.closures.len() + serials(change.table)) + own_rows
+            let ids: usize = change.closures.iter().map(|closure| 2 * closure.versions.len()).sum();
+            STAMP_BYTES * (1 + change.closures.len() + serials(change.table)) + ids
         });
         let bytes = request.encoded_len() + STAMP_BYTES + growth.sum::<usize>();
         if self.unsynced >= MAX_UNSYNCED || !self.wal.has_room(self.frame.len() + bytes) {
@@ -211,17 +225,18 @@ impl Log {
     }
 
     fn stamp(&mut self, request: CommitRequest) -> Result<CommitReply> {
-        let CommitRequest { mut changes, provenance, count, asynchronous, stamp_before, .. } = request;
+        let CommitRequest { mut changes, provenance, count, asynchronous, stamp_before, idempotency_key, .. } = request;
+        // By table, the id that its first provisional one becomes.
+        let mut firsts = HashMap::new();
         for change in &mut changes {
             let used = self.versions_used.entry(change.table).or_default();
             let first = VersionId::allot(self.epoch, *used, change.row_count);
             change.first_version =
                 first.ok_or_else(|| error!(Limit, "the table has no version ids left until a restart"))?.0;
             *used += change.row_count;
-            change
-                .closures
-                .iter_mut()
-                .try_for_each(|closure| quire_store::give_own_rows_ids(closure, change.first_version))?;
+            let first = *firsts.entry(change.table).or_insert(change.first_version);
+            change.closures.iter_mut().try_for_each(|closure| quire_store::give_ids(closure, first))?;
+            change.provenance = change.provenance.take().filter(|own| Some(own) != provenance.as_ref());
             change.serials = self.tail.lock().serials.get(&change.table).cloned().unwrap_or_default();
         }
         let (commit, time) = {
@@ -230,7 +245,7 @@ impl Log {
         };
         let time = time.ok_or_else(|| error!(Conflict, "a valid period began while the statement ran"))?;
         self.add(
-            Commit { stamp: Some(Stamp { commit, time: time.0, provenance }), changes, count },
+            Commit { stamp: Some(Stamp { commit, time: time.0, provenance }), changes, count, idempotency_key },
             CommitId(commit),
             time,
         );
@@ -246,13 +261,7 @@ impl Log {
         self.unsynced += 1;
         self.unsynced_since.get_or_insert_with(Instant::now);
         let mut tail = self.tail.lock();
-        tail.push(Logged {
-            id,
-            time,
-            encoded,
-            added: tokio::time::Instant::now(),
-            has_changes: !commit.changes.is_empty(),
-        });
+        tail.push(Logged { id, time, encoded, added: tokio::time::Instant::now(), has_changes: is_write(&commit) });
         if tail.bytes >= self.context.limits.flush_bytes {
             self.flush_due.notify_one();
         }
@@ -266,7 +275,7 @@ impl Log {
             (self.unsynced, self.unsynced_since, self.must_sync) = (0, None, false);
             self.fsyncs += 1;
             let mut tail = self.tail.lock();
-            tail.durable = (tail.last(), self.wal.next_frame());
+            tail.durable = Durable { commit: tail.last(), time: tail.last_time(), next_frame: self.wal.next_frame() };
             tail.show_all();
         }
         self.answer();

@@ -15,8 +15,17 @@ pub struct Logged {
     pub time: Timestamp,
     pub encoded: Bytes,
     pub added: Instant,
-    /// False for a commit that only opens an epoch.
+    /// False for a mark.
     pub has_changes: bool,
+}
+
+/// The last commit that is synced.
+#[derive(Clone, Copy)]
+pub struct Durable {
+    pub commit: CommitId,
+    pub time: Timestamp,
+    /// The frame after its own.
+    pub next_frame: u64,
 }
 
 pub struct Tail {
@@ -26,8 +35,9 @@ pub struct Tail {
     pub bytes: usize,
     /// Readers see commits up to this one.
     visible: CommitId,
-    /// The last commit that is synced, and the frame after its own.
-    pub durable: (CommitId, u64),
+    pub durable: Durable,
+    /// The indexer's offset, which the next manifest records.
+    pub indexed: CommitId,
     /// No commit is stamped at or before this.
     promised: Timestamp,
     /// The time of the earliest commit that is stamped and not yet visible.
@@ -45,7 +55,12 @@ impl Tail {
             commits: VecDeque::new(),
             bytes: 0,
             visible: CommitId(manifest.commit),
-            durable: (CommitId(manifest.commit), manifest.next_frame),
+            durable: Durable {
+                commit: CommitId(manifest.commit),
+                time: Timestamp(manifest.time),
+                next_frame: manifest.next_frame,
+            },
+            indexed: CommitId(manifest.indexed),
             promised: Timestamp(manifest.time),
             unseen_from: None,
             serials: manifest.tables.iter().map(|(table, files)| (*table, files.serials.clone())).collect(),
@@ -66,8 +81,10 @@ impl Tail {
         Ok(HeadReply {
             epoch: self.epoch.0,
             now: now.0,
-            manifest: starts_again.then(|| self.manifest.as_ref().clone()),
+            manifest: (starts_again || known.manifest != self.manifest.number).then(|| self.manifest.as_ref().clone()),
             commits,
+            durable: self.durable.commit.0,
+            durable_time: self.durable.time.0,
         })
     }
 
@@ -91,6 +108,24 @@ impl Tail {
 
     pub fn last(&self) -> CommitId {
         self.commits.back().map_or(CommitId(self.manifest.commit), |commit| commit.id)
+    }
+
+    pub fn last_time(&self) -> Timestamp {
+        self.commits.back().map_or(Timestamp(self.manifest.time), |commit| commit.time)
+    }
+
+    /// Whether the time has passed, and no commit records that yet.
+    pub fn needs_mark(&self, time: Timestamp, clock: Timestamp) -> bool {
+        self.last_time() < time && time <= self.promised.max(clock)
+    }
+
+    /// The last visible commit that is no mark, and the last such that the indexer has reached.
+    pub fn progress(&self) -> (CommitId, CommitId) {
+        let last_write = |through: CommitId| {
+            let found = self.commits.iter().rev().find(|commit| commit.has_changes && commit.id <= through);
+            found.map_or(CommitId(self.manifest.last_write).min(through), |commit| commit.id)
+        };
+        (last_write(self.visible), last_write(self.indexed))
     }
 
     /// Lets readers see every commit so far.

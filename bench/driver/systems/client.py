@@ -6,30 +6,44 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from driver import process
+from driver.errors import BenchError
 from driver.setup import Setup
 
 
 @dataclass(frozen=True)
-class Inserts:
+class Repeats:
+    calls: int
     count: int
+    """Rows changed or returned."""
+    key_sum: int
+    value_sum: int
+    """Of the first column of every answer."""
     seconds: float
-    p99_ms: float
+    p50: float
+    p99: float
 
     @property
     def per_second(self) -> float:
-        return self.count / self.seconds
+        return self.calls / self.seconds
+
+    def answering(self, rows: int, value_sum: int) -> "Repeats":
+        """Refuses a run whose answers add up to anything else."""
+        if (self.count, self.value_sum) != (rows, value_sum):
+            raise BenchError(f"expected {rows} rows that sum to {value_sum}, and got {self}")
+        return self
 
 
 @dataclass(frozen=True)
 class Client:
     setup: Setup
     url: str
+    user: str
     password: str
 
-    def inserts(self, clients: int, seconds: int) -> Inserts:
-        """Fills the empty table `events`, one row for each commit."""
-        result = json.loads(self._call("inserts", "--clients", str(clients), "--seconds", str(seconds)))
-        return Inserts(result["count"], result["seconds"], result["p99_ms"])
+    def repeat(self, statement: str, seconds: float, clients: int = 1, keys: int | None = None) -> Repeats:
+        """`$1` is a key below `keys`, or else a new one, and `$2` is a text of 100 bytes."""
+        flags = ["--statement", statement, "--clients", str(clients), "--seconds", str(seconds)]
+        return Repeats(**json.loads(self._call("repeat", *flags, *([] if keys is None else ["--keys", str(keys)]))))
 
     def query(self, sql: str) -> tuple[float, pa.Table]:
         """The seconds and the answer of one run of a prepared statement, with the result cache off."""
@@ -41,5 +55,6 @@ class Client:
 
     def _call(self, command: str, *arguments: str) -> str:
         return process.output(
-            [self.setup.client, command, "--url", self.url, *arguments], {"QUIRE_PASSWORD": self.password}
+            [self.setup.client, "--url", self.url, "--user", self.user, command, *arguments],
+            {"QUIRE_PASSWORD": self.password},
         )

@@ -46,11 +46,16 @@ class PostgreSQL:
         flags = ["--no-psqlrc", "--no-password", "--quiet", "--csv", "--single-transaction", "--set=ON_ERROR_STOP=1"]
         commands = [f"--command={statement}" for statement in statements]
         return process.output(
-            [self.programs / "psql", *flags, *commands, self.client.url], {"PGPASSWORD": self.client.password}, **popen
+            [self.programs / "psql", *flags, *commands, self.client.url],
+            {"PGUSER": self.client.user, "PGPASSWORD": self.client.password},
+            **popen,
         )
 
+    def number(self, query: str) -> int:
+        return int(self.sql(query).split()[-1])
+
     def count(self, table: str) -> int:
-        return int(self.sql(f"SELECT count(*) FROM {table}").split()[-1])
+        return self.number(f"SELECT count(*) FROM {table}")
 
     def answer(self, sql: str, schema: pa.Schema) -> pa.Table:
         options = pyarrow.csv.ConvertOptions(column_types=schema)
@@ -90,7 +95,7 @@ def start(setup: Setup) -> Iterator[PostgreSQL]:
         command: process.Command = [programs / "postgres", "-D", data, "-p", str(port), *settings]
         # SIGINT is the fast shutdown, which does not wait for clients.
         with process.serve(command, folder / "log", signal.SIGINT, {}, cwd=folder, **account) as server:
-            database = PostgreSQL(programs, Client(setup, f"postgresql://bench@127.0.0.1:{port}/postgres", password))
+            database = PostgreSQL(programs, Client(setup, f"postgresql://127.0.0.1:{port}/postgres", "bench", password))
             server.wait_until(database.ready)
             yield database
 

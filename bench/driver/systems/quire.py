@@ -1,5 +1,6 @@
 """A fresh Quire node, driven through the commands that a user has."""
 
+import os
 import re
 import secrets
 import signal
@@ -21,13 +22,27 @@ from driver.tpch.schema import Table
 class Quire:
     server: process.Server
     client: Client
+    data: Path
 
     def sql(self, text: str) -> str:
         """The result as CSV."""
         return self._call("sql", "--format", "csv", "-c", text)
 
+    def number(self, query: str) -> int:
+        return int(self.sql(query).split()[-1])
+
     def count(self, table: str) -> int:
-        return int(self.sql(f"SELECT count(*) FROM {table}").split()[-1])
+        return self.number(f"SELECT count(*) FROM {table}")
+
+    def object_count(self) -> int:
+        return sum(len(files) for _, _, files in os.walk(self.data / "objects"))
+
+    def stop_for_object_bytes(self) -> int:
+        """Stops the node, which then logs how much it has put in the object store."""
+        logged = re.search(r"\bobject_bytes=(\d+)", self.server.stop())
+        if not logged:
+            raise BenchError("Quire's log lacks `object_bytes=N` after SIGTERM")
+        return int(logged[1])
 
     def load(self, table: Table, csv: Path) -> float:
         """The seconds until the load is acknowledged, and so durable."""
@@ -61,7 +76,7 @@ def start(setup: Setup, memory_limit_bytes: int | None = None) -> Iterator[Quire
             command += ["--memory-limit", f"{memory_limit_bytes // 2**20}MiB"]
         with process.serve(command, folder / "log", signal.SIGTERM, {"QUIRE_ROOT_PASSWORD": password}) as server:
             server.wait_until(lambda: _ready(ports["http"]))
-            yield Quire(server, Client(setup, f"grpc://127.0.0.1:{ports['flight']}", password))
+            yield Quire(server, Client(setup, f"grpc://127.0.0.1:{ports['flight']}", "root", password), folder / "data")
 
 
 def _ready(port: int) -> bool:

@@ -4,11 +4,14 @@ from collections.abc import Callable
 
 from driver.report import Report
 from driver.setup import Setup
-from driver.workloads import growth, inserts, load, tpch
+from driver.workloads import counter, growth, history, inserts, load, steady, tpch
 
 WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "load": load.run,
     "tpch": tpch.run,
     "inserts": inserts.run,
     "growth": growth.run,
+    "history": history.run,
+    "counter": counter.run,
+    "steady": steady.run,
 }

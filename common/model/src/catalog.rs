@@ -60,11 +60,11 @@ impl Level {
 
     pub fn entry(self, parent: u64, id: u64, name: &str) -> proto::Entry {
         let kind = match self {
-            Self::Namespace => Kind::Namespace,
-            Self::Database => Kind::Database,
-            Self::Branch => Kind::Branch,
+            Self::Namespace => Kind::Namespace(proto::Empty {}),
+            Self::Database => Kind::Database(proto::Empty {}),
+            Self::Branch => Kind::Branch(proto::Branch::default()),
         };
-        entry(parent, id, name, kind(proto::Empty {}))
+        entry(parent, id, name, kind)
     }
 }
 
@@ -91,6 +91,8 @@ pub struct Catalog {
     containers: HashMap<u64, BTreeMap<String, u64>>,
     relations: HashMap<BranchId, BTreeMap<String, Relation>>,
     tables: HashMap<(BranchId, TableId), Arc<Table>>,
+    /// What each branch was made from.
+    sources: HashMap<BranchId, BranchId>,
 }
 
 impl Catalog {
@@ -113,7 +115,8 @@ impl Catalog {
                 }
                 kind @ (Kind::Namespace(_) | Kind::Database(_) | Kind::Branch(_)) => {
                     catalog.containers.entry(entry.parent).or_default().insert(name, entry.id);
-                    if matches!(kind, Kind::Branch(_)) {
+                    if let Kind::Branch(stored) = kind {
+                        catalog.sources.insert(BranchId(entry.id), BranchId(stored.source));
                         catalog.relations.entry(BranchId(entry.id)).or_default();
                     }
                 }
@@ -160,6 +163,11 @@ impl Catalog {
         self.relations.keys().copied()
     }
 
+    /// The branch that this one was made from, unless that has been dropped.
+    pub fn source_of(&self, branch: BranchId) -> Option<BranchId> {
+        self.sources.get(&branch).copied().filter(|source| self.has_branch(*source))
+    }
+
     pub fn has_branch(&self, branch: BranchId) -> bool {
         self.relations.contains_key(&branch)
     }
@@ -199,6 +207,6 @@ impl Catalog {
     }
 
     pub fn table_with(&self, branch: BranchId, id: TableId) -> Option<&Arc<Table>> {
-        self.tables.get(&(branch, id))
+        self.tables.get(&(branch, id)).or_else(|| crate::internal::with_id(id))
     }
 }

@@ -37,10 +37,12 @@ id!(
 
 impl VersionId {
     const COUNT_BITS: u32 = 37;
+    /// Until its commit, a transaction numbers its rows of each table from here. No epoch gets this far.
+    pub const PROVISIONAL: u64 = (1 << 63) - (1 << Self::COUNT_BITS);
 
     /// The first of `count` ids, after the `used` that the epoch has given out in a table. `None` if they run out.
     pub fn allot(epoch: Epoch, used: u64, count: u64) -> Option<Self> {
-        let fits = used.checked_add(count)? <= 1 << Self::COUNT_BITS && epoch.0 < 1 << (63 - Self::COUNT_BITS);
+        let fits = used.checked_add(count)? <= 1 << Self::COUNT_BITS && epoch.0 < Self::PROVISIONAL >> Self::COUNT_BITS;
         fits.then(|| Self((epoch.0 << Self::COUNT_BITS) + used))
     }
 }

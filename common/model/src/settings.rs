@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use crate::catalog::{DEFAULT, MAIN};
+use crate::convert::text;
 use crate::names::{shown, suggestion};
-use crate::{Error, Result, error, limits, refuse};
+use crate::{CommitId, Error, Moment, Result, Timestamp, error, limits, refuse};
 
-pub const NAMES: [&str; 10] = [
+pub const NAMES: [&str; 14] = [
     "namespace",
     "database",
     "branch",
@@ -15,12 +16,18 @@ pub const NAMES: [&str; 10] = [
     "collector",
     "confidence",
     "classification",
+    "system_time",
+    "valid_time",
+    "idempotency_key",
     "statement_timeout",
+    "idle_in_transaction_session_timeout",
     "result_cache",
 ];
 
 /// Settings of features that are not built. To accept one would promise what it does not do.
-const NOT_BUILT: [&str; 6] = ["purpose", "act_as", "system_time", "valid_time", "idempotency_key", "approximate"];
+const NOT_BUILT: [&str; 3] = ["purpose", "act_as", "approximate"];
+
+const MAX_IDEMPOTENCY_KEY_BYTES: usize = 1 << 10;
 
 /// From lowest to highest.
 pub const CLASSIFICATIONS: [&str; 4] = ["public", "internal", "confidential", "secret"];
@@ -46,7 +53,12 @@ pub struct Settings {
     pub collector: String,
     pub confidence: f64,
     pub classification: String,
+    pub system_time: Option<Moment>,
+    pub valid_time: Option<Timestamp>,
+    pub idempotency_key: Option<String>,
     pub statement_timeout: Option<Duration>,
+    /// How long a transaction may go without a statement.
+    pub idle_timeout: Option<Duration>,
     pub result_cache: bool,
 }
 
@@ -59,7 +71,11 @@ impl Default for Settings {
             collector: "quire".into(),
             confidence: 1.0,
             classification: "internal".into(),
+            system_time: None,
+            valid_time: None,
+            idempotency_key: None,
             statement_timeout: None,
+            idle_timeout: Some(Duration::from_secs(300)),
             result_cache: true,
         }
     }
@@ -73,6 +89,13 @@ impl Settings {
         }
         let wanted = |what: &str| error!(BadParameter, "{name} is {what}, not {}", shown(value));
         let word = value.to_lowercase();
+        // As in PostgreSQL, a bare number is milliseconds and zero is no limit.
+        let timeout = || {
+            let timeout = value.parse().map(Duration::from_millis).or_else(|_| humantime::parse_duration(value));
+            let timeout = timeout.map_err(|_| wanted("a duration such as '30s'"))?;
+            Result::<_>::Ok((!timeout.is_zero()).then_some(timeout))
+        };
+        let time = |what| text::instant(value.trim()).map(|time| Timestamp(time.micros)).ok_or_else(|| wanted(what));
         match name {
             "namespace" => {
                 self.location = Location { namespace: value.into(), database: DEFAULT.into(), branch: MAIN.into() };
@@ -90,14 +113,25 @@ impl Settings {
             }
             "classification" if CLASSIFICATIONS.contains(&word.as_str()) => self.classification = word,
             "classification" => return Err(wanted("public, internal, confidential or secret")),
-            "statement_timeout" => {
-                // As in PostgreSQL, a bare number is milliseconds and zero is no limit.
-                let timeout = value.parse().map(Duration::from_millis).or_else(|_| humantime::parse_duration(value));
-                let timeout = timeout.map_err(|_| wanted("a duration such as '30s'"))?;
-                self.statement_timeout = (!timeout.is_zero()).then_some(timeout);
+            "system_time" if value.is_empty() => self.system_time = None,
+            "system_time" => {
+                self.system_time =
+                    Some(match word.strip_prefix("commit ").and_then(|number| number.trim().parse().ok()) {
+                        Some(number) => Moment::Commit(CommitId(number)),
+                        None => Moment::Time(time("a time such as '2024-03-25 14:30', or 'commit 42'")?),
+                    });
             }
+            "valid_time" => {
+                self.valid_time = (!value.is_empty()).then(|| time("a time such as '2024-03-25 14:30'")).transpose()?;
+            }
+            "idempotency_key" if value.len() > MAX_IDEMPOTENCY_KEY_BYTES => {
+                refuse!(Limit, "an idempotency key is at most {MAX_IDEMPOTENCY_KEY_BYTES} bytes");
+            }
+            "idempotency_key" => self.idempotency_key = (!value.is_empty()).then(|| value.into()),
+            "statement_timeout" => self.statement_timeout = timeout()?,
+            "idle_in_transaction_session_timeout" => self.idle_timeout = timeout()?,
             "result_cache" => {
-                self.result_cache = crate::convert::text::boolean(value).ok_or_else(|| wanted("on or off"))?;
+                self.result_cache = text::boolean(value).ok_or_else(|| wanted("on or off"))?;
             }
             _ => return Err(unknown(name)),
         }
@@ -106,6 +140,8 @@ impl Settings {
 
     /// The value, in a form that [`Settings::set`] takes.
     pub fn get(&self, name: &str) -> Result<String> {
+        let duration =
+            |limit: Option<Duration>| limit.map_or("0".into(), |limit| humantime::format_duration(limit).to_string());
         Ok(match name {
             "namespace" => self.location.namespace.clone(),
             "database" => self.location.database.clone(),
@@ -115,9 +151,15 @@ impl Settings {
             "collector" => self.collector.clone(),
             "confidence" => self.confidence.to_string(),
             "classification" => self.classification.clone(),
-            "statement_timeout" => {
-                self.statement_timeout.map_or("0".into(), |timeout| humantime::format_duration(timeout).to_string())
-            }
+            "system_time" => match self.system_time {
+                None => String::new(),
+                Some(Moment::Time(time)) => time.to_string(),
+                Some(Moment::Commit(number)) => format!("commit {number}"),
+            },
+            "valid_time" => self.valid_time.map(|time| time.to_string()).unwrap_or_default(),
+            "idempotency_key" => self.idempotency_key.clone().unwrap_or_default(),
+            "statement_timeout" => duration(self.statement_timeout),
+            "idle_in_transaction_session_timeout" => duration(self.idle_timeout),
             "result_cache" => if self.result_cache { "on" } else { "off" }.into(),
             _ => return Err(unknown(name)),
         })

@@ -81,8 +81,13 @@ impl SystemField {
         matches!(self, ValidFrom | ValidTo | Classification | Source | Collector | Confidence)
     }
 
+    /// Whether a flushed segment has a column for it.
+    pub fn is_stored(self) -> bool {
+        !matches!(self, Self::SystemTo | Self::Version)
+    }
+
     /// Whether a closure changes it in the fragments that it leaves.
     pub fn follows_closures(self) -> bool {
-        matches!(self, Self::ValidFrom | Self::ValidTo | Self::SystemFrom)
+        matches!(self, Self::ValidFrom | Self::ValidTo | Self::SystemFrom | Self::SystemTo)
     }
 }

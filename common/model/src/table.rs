@@ -3,7 +3,7 @@
 use quire_proto as proto;
 
 use crate::names::{self, shown, suggestion};
-use crate::{FieldId, Result, SystemField, TableId, Type, error, limits, refuse};
+use crate::{FieldId, Result, SystemField, TableId, Timestamp, Type, error, limits, refuse};
 
 #[derive(Debug, Clone, PartialEq)]
 pub struct Field {
@@ -11,6 +11,8 @@ pub struct Field {
     pub name: String,
     pub ty: Type,
     pub not_null: bool,
+    /// When `not_null` was checked against the rows; 0 if no row is older than it.
+    pub not_null_since: i64,
     /// An SQL expression.
     pub default: Option<String>,
     pub serial: bool,
@@ -29,6 +31,7 @@ impl Field {
             name: name.into(),
             ty,
             not_null: false,
+            not_null_since: 0,
             default: None,
             serial: false,
             backfill: None,
@@ -164,10 +167,20 @@ impl Table {
         std::iter::once(self.key.clone()).chain(indexes.map(|index| FieldId::all(&index.fields))).collect()
     }
 
+    /// The table with only those constraints that the rows of this time were held to.
+    pub fn constrained_as_of(&self, time: Timestamp) -> Self {
+        let mut table = self.clone();
+        table.checks.retain(|check| check.since < time.0);
+        table.indexes.retain(|index| index.since < time.0);
+        table.fields.iter_mut().for_each(|field| field.not_null &= field.not_null_since < time.0);
+        table
+    }
+
     pub fn from_entry(entry: &proto::Entry, stored: &proto::Table) -> Result<Self> {
         let fields = stored.fields.iter().map(|field| {
             Ok(Field {
                 not_null: field.not_null,
+                not_null_since: field.not_null_since,
                 default: field.default.clone(),
                 serial: field.serial,
                 backfill: field.backfill.clone(),
@@ -198,6 +211,7 @@ impl Table {
             name: field.name.clone(),
             r#type: field.ty.to_string(),
             not_null: field.not_null,
+            not_null_since: field.not_null_since,
             default: field.default.clone(),
             serial: field.serial,
             backfill: field.backfill.clone(),

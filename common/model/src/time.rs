@@ -1,6 +1,9 @@
 //! Instants, periods, and the injected clock.
 
+use std::fmt;
 use std::time::{SystemTime, UNIX_EPOCH};
+
+use crate::CommitId;
 
 /// Microseconds since 1970, UTC.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,6 +34,55 @@ impl Timestamp {
     }
 }
 
+impl fmt::Display for Timestamp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match chrono::DateTime::from_timestamp_micros(self.0) {
+            Some(time) => write!(f, "{}Z", time.naive_utc()),
+            None => f.write_str("no end"),
+        }
+    }
+}
+
+/// A point of system time, as a user names it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Moment {
+    Time(Timestamp),
+    Commit(CommitId),
+}
+
+/// What a read looks at, on both axes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Window {
+    pub system: Period,
+    /// `None` follows system time: what was believed to hold at the very time that it was believed.
+    pub valid: Option<Period>,
+}
+
+impl Window {
+    pub const ALL: Self = Self { system: Period::ALL, valid: Some(Period::ALL) };
+
+    /// What is believed of a period after every commit that a snapshot holds.
+    pub fn latest(valid: Period) -> Self {
+        Self { system: Period::since(Timestamp::NEVER.previous()), valid: Some(valid) }
+    }
+
+    /// All the valid time that it can show.
+    pub fn valid_span(self) -> Period {
+        self.valid.unwrap_or(self.system)
+    }
+
+    /// Whether it shows what was believed during `system` to hold during `valid`.
+    pub fn shows(self, system: Period, valid: Period) -> bool {
+        let believed = self.system.intersection(system);
+        !believed.is_empty() && self.valid.unwrap_or(believed).overlaps(valid)
+    }
+
+    /// Whether it is one point on both axes, where each key has at most one row.
+    pub fn is_point(self) -> bool {
+        self.system.is_instant() && self.valid_span().is_instant()
+    }
+}
+
 /// From inclusive, to exclusive.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Period {
@@ -47,6 +99,10 @@ impl Period {
 
     pub fn since(from: Timestamp) -> Self {
         Self { from, to: Timestamp::NEVER }
+    }
+
+    pub fn is_instant(self) -> bool {
+        self == Self::at(self.from)
     }
 
     pub fn is_empty(self) -> bool {

@@ -5,68 +5,98 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
-use arrow::compute::take;
-use arrow::datatypes::{Int64Type, SchemaRef, TimestampMicrosecondType};
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
+use arrow::compute::kernels::cmp::eq;
+use arrow::compute::{nullif, take};
+use arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt, stream};
-use quire_model::{Field, Period, Result, SystemField, Timestamp, ipc};
+use quire_model::{Field, Period, Result, SystemField, Timestamp, Window, ipc};
 use roaring::RoaringBitmap;
 
-use crate::closures::{ClosureList, fragments};
+use crate::closures::ClosureList;
+use crate::fragments::Cutter;
 use crate::key_cursor::KeyCursor;
+use crate::timeline::{Written, written_of};
 use crate::{Batches, Files, Part, bitmaps, rows};
+
+/// How many versions are cut into their fragments at a time.
+const CUT_AT_ONCE: usize = 8192;
 
 /// One table of one snapshot, ready to be read.
 #[derive(Clone)]
 pub struct TableReader {
     pub files: Files,
+    /// Oldest first.
     pub parts: Arc<[Arc<Part>]>,
+    /// Those that belong to no one segment.
     pub(crate) closures: Arc<[Arc<ClosureList>]>,
+    /// The time that stands for the commit of an open transaction, whose writes are among the parts.
+    pub(crate) pending: Option<Timestamp>,
 }
 
-/// The versions of one part that hold somewhere in a window of valid time.
+/// The versions of one part that a window shows.
 #[derive(Clone)]
 pub struct Allowed {
     table: TableReader,
     part: Arc<Part>,
-    window: Period,
-    positions: RoaringBitmap,
+    cutter: Cutter,
+    window: Window,
+    pub(crate) positions: RoaringBitmap,
 }
 
 impl TableReader {
-    pub async fn allowed(&self, part: &Arc<Part>, window: Period) -> Result<Allowed> {
+    pub(crate) async fn cutter(&self, part: &Part) -> Result<Cutter> {
+        let mut lists = self.closures.to_vec();
+        if let Some(own) = part.segment().and_then(|segment| segment.closures.as_ref()) {
+            lists.push(ClosureList::of_file(&self.files, own).await?);
+        }
+        Ok(Cutter(lists))
+    }
+
+    pub async fn allowed(&self, part: &Arc<Part>, window: Window) -> Result<Allowed> {
         self.allowed_among(part, bitmaps::positions(0..part.row_count), window).await
     }
 
-    async fn allowed_among(&self, part: &Arc<Part>, mut positions: RoaringBitmap, window: Period) -> Result<Allowed> {
-        let mut doubtful = RoaringBitmap::new();
+    async fn allowed_among(&self, part: &Arc<Part>, mut positions: RoaringBitmap, window: Window) -> Result<Allowed> {
+        let allowed =
+            |cutter, positions| Allowed { table: self.clone(), part: part.clone(), cutter, window, positions };
+        if !part.may_show(window) {
+            return Ok(allowed(Cutter::default(), RoaringBitmap::new()));
+        }
+        let (timeline, cutter) = (part.timeline(&self.files, window).await?, self.cutter(part).await?);
+        let is_shown = |Written { at, period }| at <= part.ceiling() && window.shows(Period::since(at), period);
         // A few positions are cheaper to look up than a part's worth of closures is to translate.
-        if positions.len() * 64 < u64::from(part.row_count) {
-            doubtful = positions.clone();
+        let are_few = positions.len() <= (u64::from(part.row_count) / 64).max(4);
+        if are_few {
+            positions = positions.into_iter().filter(|position| is_shown(timeline.at(*position))).collect();
         } else {
-            for (gone, cut) in self.closures.iter().map(|list| list.verdicts(window)) {
-                gone.into_iter().for_each(|gone| positions -= part.positions_of(gone));
-                cut.for_each(|cut| doubtful |= part.positions_of(cut));
-            }
+            positions &= timeline.positions(is_shown);
         }
-        let periods =
-            if part.covers(window) || positions.is_empty() { None } else { Some(part.periods(&self.files).await?) };
-        let period = |position: u32| periods.as_ref().map_or(window, |periods| periods[position as usize]);
-        if periods.is_some() {
-            positions = positions.into_iter().filter(|position| period(*position).overlaps(window)).collect();
+        if cutter.0.is_empty() || positions.is_empty() {
+            return Ok(allowed(cutter, positions));
         }
-        let is_closed = |at: &u32| fragments(&self.closures, part.version_at(*at), period(*at), window).is_empty();
-        positions -= (doubtful & &positions).into_iter().filter(is_closed).collect::<RoaringBitmap>();
-        Ok(Allowed { table: self.clone(), part: part.clone(), window, positions })
+        let versions = part.versions(&self.files).await?;
+        let mut doubtful = if are_few { positions.clone() } else { RoaringBitmap::new() };
+        for [gone, cut] in cutter.0.iter().filter(|_| !are_few).map(|list| list.verdicts(window)) {
+            positions -= versions.positions_of(&gone);
+            doubtful |= versions.positions_of(&cut);
+        }
+        doubtful &= &positions;
+        positions -= &doubtful;
+        let mut doubtful = doubtful.into_iter();
+        while let some @ [_, ..] = Vec::from_iter(doubtful.by_ref().take(CUT_AT_ONCE)).as_slice() {
+            let ids: Vec<_> = some.iter().map(|position| versions.at(*position)).collect();
+            let written = some.iter().map(|position| timeline.at(*position));
+            cutter.cut(&ids, written, window, |place, _| _ = positions.insert(some[place]));
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok(allowed(cutter, positions))
     }
 
     /// The allowed versions whose values of these fields encode to one of the keys, which are sorted and distinct.
-    pub async fn find(&self, fields: &[Field], keys: &[&[u8]], window: Period) -> Result<Vec<Allowed>> {
+    pub async fn find(&self, fields: &[Field], keys: &[&[u8]], window: Window) -> Result<Vec<Allowed>> {
         let (Some(low), Some(high), mut found) = (keys.first(), keys.last(), Vec::new()) else { return Ok(Vec::new()) };
-        for part in self.parts.iter() {
-            if !part.may_hold(fields, low, high) {
-                continue;
-            }
+        for part in self.parts.iter().rev().filter(|part| part.may_show(window) && part.may_hold(fields, low, high)) {
             let (mut cursor, mut positions) =
                 (KeyCursor::new(part.index(&self.files, fields).await?), RoaringBitmap::new());
             for key in keys {
@@ -79,16 +109,23 @@ impl TableReader {
                     break;
                 }
             }
-            if !positions.is_empty() {
-                found.push(self.allowed_among(part, positions, window).await?);
+            if positions.is_empty() {
+                continue;
+            }
+            let allowed = self.allowed_among(part, positions, window).await?;
+            // A key has one version at a time, so one that fills the window spares a look at all its older ones.
+            let is_last = keys.len() == 1 && part.is_keyed_by(fields) && allowed.fills_window().await?;
+            found.extend((allowed.count() > 0).then_some(allowed));
+            if is_last {
+                break;
             }
         }
-        found.retain(|allowed| allowed.count() > 0);
+        found.reverse();
         Ok(found)
     }
 
     /// Every fragment in the window, one part after another.
-    pub fn scan(&self, fields: Arc<[Field]>, window: Period) -> Batches {
+    pub fn scan(&self, fields: Arc<[Field]>, window: Window) -> Batches {
         let table = self.clone();
         let read = move |place: usize| {
             let (table, fields) = (table.clone(), fields.clone());
@@ -105,59 +142,74 @@ impl Allowed {
     }
 
     pub fn within(&self, range: Range<u32>) -> Self {
-        let positions = &self.positions & bitmaps::positions(range);
-        Self { table: self.table.clone(), part: self.part.clone(), window: self.window, positions }
+        let (table, part, cutter) = (self.table.clone(), self.part.clone(), self.cutter.clone());
+        Self { table, part, cutter, window: self.window, positions: &self.positions & bitmaps::positions(range) }
     }
 
-    /// One row a version; or, if a field is asked for that closures change, one row a fragment in the window.
-    pub async fn read(self, fields: Arc<[Field]>) -> Result<Batches> {
-        let Self { table, part, window, positions } = self;
-        if positions.is_empty() {
-            return Ok(stream::empty().boxed());
-        }
+    /// Whether its last version holds throughout the window, at one system time.
+    async fn fills_window(&self) -> Result<bool> {
+        let Self { table, part, cutter, window, positions } = self;
+        let Some(last) = positions.max().filter(|_| window.system.is_instant() && !window.is_point()) else {
+            return Ok(window.is_point() && !positions.is_empty());
+        };
+        let (versions, timeline) = (part.versions(&table.files).await?, part.timeline(&table.files, *window).await?);
+        let periods = cutter.periods(versions.at(last), timeline.at(last), *window);
+        Ok(periods.iter().any(|period| period.covers(window.valid_span())))
+    }
+
+    /// One row for each fragment that the window shows.
+    pub async fn read(mut self, fields: Arc<[Field]>) -> Result<Batches> {
         let follows = |field: &Field| SystemField::with_id(field.id).is_some_and(SystemField::follows_closures);
-        if table.closures.is_empty() || !fields.iter().any(follows) {
-            return part.read(&table.files, fields, positions).await;
+        let is_cut = !self.cutter.0.is_empty() && (!self.window.is_point() || fields.iter().any(follows));
+        if !is_cut && self.table.pending.is_none() {
+            return self.part.read(&self.table.files, fields, self.positions).await;
         }
-        let needed = [SystemField::Version, SystemField::ValidFrom, SystemField::ValidTo].map(SystemField::field);
-        let versions = part.read(&table.files, fields.iter().cloned().chain(needed).collect(), positions).await?;
+        let needed = [SystemField::Version, SystemField::SystemFrom, SystemField::ValidFrom, SystemField::ValidTo];
+        let stored = fields.iter().cloned().chain(needed.into_iter().filter(|_| is_cut).map(SystemField::field));
+        let versions = self.part.read(&self.table.files, stored.collect(), std::mem::take(&mut self.positions)).await?;
         let schema = rows::stored_schema(fields.iter());
-        Ok(versions.map(move |batch| expand(&batch?, &fields, &schema, &table.closures, window)).boxed())
+        let shown = move |batch: Result<RecordBatch>| {
+            let batch = batch?;
+            let (columns, rows) =
+                if is_cut { self.expand(&batch, &fields)? } else { (batch.columns().to_vec(), batch.num_rows()) };
+            let columns = fields.iter().zip(columns).map(|(field, column)| self.without_pending(field, column));
+            ipc::batch(schema.clone(), columns.collect::<Result<_>>()?, rows)
+        };
+        Ok(versions.map(shown).boxed())
     }
-}
 
-/// Replaces each version by its fragments. The batch has the fields, then the version's id and own period.
-fn expand(
-    batch: &RecordBatch,
-    fields: &[Field],
-    schema: &SchemaRef,
-    closures: &[Arc<ClosureList>],
-    window: Period,
-) -> Result<RecordBatch> {
-    let (columns, needed) = batch.columns().split_at(fields.len());
-    let versions = needed[0].as_primitive::<Int64Type>().values();
-    if !versions.iter().any(|version| closures.iter().any(|list| list.names(*version as u64))) {
-        return ipc::batch(schema.clone(), columns.to_vec(), batch.num_rows());
+    /// Replaces each version by its fragments. The batch has the fields, then the version's id and own times.
+    fn expand(&self, batch: &RecordBatch, fields: &[Field]) -> Result<(Vec<ArrayRef>, usize)> {
+        let (columns, needed) = batch.columns().split_at(fields.len());
+        let versions: Vec<_> = needed[0].as_primitive::<Int64Type>().values().iter().map(|id| *id as u64).collect();
+        let (mut sources, mut pieces) = (Vec::new(), Vec::new());
+        self.cutter.cut(&versions, written_of(&needed[1..]), self.window, |row, fragment| {
+            sources.push(row as u32);
+            pieces.push(fragment);
+        });
+        let repeats = (!sources.iter().copied().eq(0..batch.num_rows() as u32)).then(|| UInt32Array::from(sources));
+        let columns = fields.iter().zip(columns).map(|(field, column)| {
+            Ok(match (SystemField::with_id(field.id), &repeats) {
+                (Some(SystemField::ValidFrom), _) => rows::times(pieces.iter().map(|piece| Some(piece.valid.from.0))),
+                (Some(SystemField::ValidTo), _) => rows::times(pieces.iter().map(|piece| piece.valid.to.stored_end())),
+                (Some(SystemField::SystemFrom), _) => rows::times(pieces.iter().map(|piece| Some(piece.system.from.0))),
+                (Some(SystemField::SystemTo), _) => {
+                    rows::times(pieces.iter().map(|piece| piece.system.to.stored_end()))
+                }
+                (_, Some(repeats)) => take(column, repeats, None)?,
+                (_, None) => column.clone(),
+            })
+        });
+        Ok((columns.collect::<Result<_>>()?, pieces.len()))
     }
-    let (mut sources, mut pieces) = (Vec::new(), Vec::new());
-    for (row, period) in rows::periods_of(&needed[1], &needed[2], Timestamp::EVER).into_iter().enumerate() {
-        pieces.extend(fragments(closures, versions[row] as u64, period, window));
-        sources.resize(pieces.len(), row as u32);
+
+    /// What only the commit will assign reads as NULL.
+    fn without_pending(&self, field: &Field, column: ArrayRef) -> Result<ArrayRef> {
+        let unassigned = match (SystemField::with_id(field.id), self.table.pending) {
+            (Some(SystemField::ValidFrom | SystemField::SystemFrom), Some(time)) => rows::times([Some(time.0)]),
+            (Some(SystemField::Commit), Some(_)) => Arc::new(Int64Array::from(vec![0])),
+            _ => return Ok(column),
+        };
+        Ok(nullif(&column, &eq(&column, &arrow::array::Scalar::new(unassigned))?)?)
     }
-    let sources = UInt32Array::from(sources);
-    let columns = fields.iter().zip(columns).map(|(field, column)| {
-        let repeated = take(column, &sources, None)?;
-        Ok(match SystemField::with_id(field.id) {
-            Some(SystemField::ValidFrom) => rows::times(pieces.iter().map(|piece| Some(piece.period.from.0))),
-            Some(SystemField::ValidTo) => rows::times(pieces.iter().map(|piece| piece.period.to.stored_end())),
-            Some(SystemField::SystemFrom) => {
-                let written_at = repeated.as_primitive::<TimestampMicrosecondType>();
-                rows::times(
-                    pieces.iter().zip(written_at).map(|(piece, written)| piece.cut_at.map(|at| at.0).or(written)),
-                )
-            }
-            _ => repeated,
-        })
-    });
-    ipc::batch(schema.clone(), columns.collect::<Result<_>>()?, pieces.len())
 }

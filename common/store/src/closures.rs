@@ -2,138 +2,198 @@
 //!
 //! They name versions by id, not by position, so they stay right wherever a flush or a merge moves the rows.
 
-use std::sync::{Arc, OnceLock};
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
 
-use quire_model::envelope::Format;
-use quire_model::{Period, Result, Timestamp, error};
-use quire_proto::{self as proto, File, Stamp};
+use bytes::Bytes;
+use prost::Message;
+use quire_model::{Period, Result, Timestamp, VersionId, Window};
+use quire_proto::{Closure, Stamp};
 use roaring::RoaringTreemap;
 
-use crate::{Files, bitmaps};
+use crate::bitmaps;
 
-pub(crate) const FORMAT: Format = Format { magic: *b"QCLO", version: 1 };
-/// A closure of more versions than this is searched by its own bitmap, and is left out of the list's index.
-const WIDE: u64 = 64;
+/// A closure of more versions than this is kept as a set; a smaller one, as an entry for each.
+const WIDE: u64 = 256;
+/// For more versions than this, a set is intersected with them, and not asked about each.
+const FEW: usize = 16;
 
-pub(crate) struct Closure {
-    versions: RoaringTreemap,
-    range: Period,
-    time: Timestamp,
+/// What a closure does to each version that it names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Cut {
+    pub time: Timestamp,
+    pub range: Period,
+    pub commit: u64,
+    /// A place among its list's provenances.
+    pub by: u32,
 }
 
-impl Closure {
-    pub fn new(stored: &proto::Closure, stamp: &Stamp) -> Result<Arc<Self>> {
-        let range = Period { from: Timestamp(stored.from.unwrap_or(stamp.time)), to: Timestamp::end(stored.to) };
-        Ok(Arc::new(Self { versions: bitmaps::decode(&stored.versions)?, range, time: Timestamp(stamp.time) }))
+impl Cut {
+    /// Whether it leaves nothing from its own time on, as a plain update or delete does.
+    fn ends(self) -> bool {
+        self.range.covers(Period::since(self.time))
     }
 }
 
-/// Turns a closure's rows of its own write into version ids, once the write has its first id.
-pub fn give_own_rows_ids(closure: &mut proto::Closure, first_version: u64) -> Result<()> {
-    if !closure.own_rows.is_empty() {
-        let mut versions = bitmaps::decode(&closure.versions)?;
-        for run in bitmaps::version_runs(&bitmaps::decode(&std::mem::take(&mut closure.own_rows))?) {
-            versions.insert_range(first_version + run.start..first_version + run.end);
+/// Turns the provisional ids that a closure names into real ones, which start at `first`.
+pub fn give_ids(closure: &mut Closure, first: u64) -> Result<()> {
+    let mut versions = bitmaps::decode(&closure.versions)?;
+    if versions.max().is_some_and(|last| last >= VersionId::PROVISIONAL) {
+        let own: Vec<_> = bitmaps::version_runs(&versions).filter(|run| run.start >= VersionId::PROVISIONAL).collect();
+        versions.remove_range(VersionId::PROVISIONAL..);
+        for run in own {
+            versions.insert_range(run.start - VersionId::PROVISIONAL + first..run.end - VersionId::PROVISIONAL + first);
         }
         closure.versions = bitmaps::encode(versions);
     }
     Ok(())
 }
 
-/// Closures in commit order, summed up so that a read of the present need not look at each.
-pub(crate) struct ClosureList {
-    pub closures: Vec<Arc<Closure>>,
-    /// Versions that hold nowhere from `ended_by` on: what plain updates and deletes leave.
-    ended: RoaringTreemap,
-    ended_by: Timestamp,
-    /// Versions that any other closure names.
-    trimmed: RoaringTreemap,
-    index: OnceLock<ClosureIndex>,
+/// Closures on their way to a [`ClosureList`].
+#[derive(Default)]
+pub(crate) struct Gathering {
+    pub narrow: Vec<(u64, Cut)>,
+    pub wide: Vec<(RoaringTreemap, Cut)>,
+    /// Encoded, each with its place.
+    provenances: HashMap<Bytes, u32>,
 }
 
-struct ClosureIndex {
-    narrow: Vec<(u64, usize)>,
-    wide: Vec<usize>,
+impl Gathering {
+    pub fn add(&mut self, closure: &Closure, stamp: &Stamp) -> Result<()> {
+        let to = if closure.until_commit { Some(stamp.time) } else { closure.to };
+        let range = Period { from: Timestamp(closure.from.unwrap_or(stamp.time)), to: Timestamp::end(to) };
+        let by = self.place_of(stamp.provenance.as_ref().map(Message::encode_to_vec).unwrap_or_default().into());
+        self.add_set(
+            bitmaps::decode(&closure.versions)?,
+            Cut { time: Timestamp(stamp.time), range, commit: stamp.commit, by },
+        );
+        Ok(())
+    }
+
+    fn add_set(&mut self, versions: RoaringTreemap, cut: Cut) {
+        if versions.len() > WIDE {
+            self.wide.push((versions, cut));
+        } else {
+            self.narrow.extend(versions.iter().map(|version| (version, cut)));
+        }
+    }
+
+    pub fn place_of(&mut self, provenance: Bytes) -> u32 {
+        let next = self.provenances.len() as u32;
+        *self.provenances.entry(provenance).or_insert(next)
+    }
+
+    /// Adds what a list says of some versions, or of all.
+    pub fn take(&mut self, list: &ClosureList, only: Option<&RoaringTreemap>) {
+        let mut places = vec![None; list.provenances.len()];
+        let mut moved = |this: &mut Self, cut: &Cut| Cut {
+            by: *places[cut.by as usize]
+                .get_or_insert_with(|| this.place_of(list.provenances[cut.by as usize].clone())),
+            ..*cut
+        };
+        let span = only.map_or(0..=u64::MAX, |only| only.min().unwrap_or(0)..=only.max().unwrap_or(0));
+        for (version, cut) in list.narrow_in(span).iter().filter(|(id, _)| only.is_none_or(|only| only.contains(*id))) {
+            let cut = moved(self, cut);
+            self.narrow.push((*version, cut));
+        }
+        for (versions, cut) in &list.wide {
+            let versions = only.map_or_else(|| versions.clone(), |only| versions & only);
+            if !versions.is_empty() {
+                let cut = moved(self, cut);
+                self.add_set(versions, cut);
+            }
+        }
+    }
+
+    pub fn finish(self) -> ClosureList {
+        let Self { mut narrow, wide, provenances } = self;
+        narrow.sort_unstable();
+        let mut provenances: Vec<_> = provenances.into_iter().collect();
+        provenances.sort_unstable_by_key(|(_, place)| *place);
+        let provenances = provenances.into_iter().map(|(provenance, _)| provenance).collect();
+        let mut list = ClosureList { narrow, wide, provenances, ..ClosureList::default() };
+        list.last_time = list.cuts().map(|cut| cut.time).max().unwrap_or(Timestamp::EVER);
+        (list.ended, list.trimmed) = (list.named(Cut::ends), list.named(|cut| !cut.ends()));
+        list
+    }
+}
+
+/// Closures, summed up so that a read of the present need not look at each.
+#[derive(Default)]
+pub(crate) struct ClosureList {
+    /// In the order of their versions.
+    pub narrow: Vec<(u64, Cut)>,
+    pub wide: Vec<(RoaringTreemap, Cut)>,
+    pub provenances: Vec<Bytes>,
+    pub last_time: Timestamp,
+    /// Versions that a closure [ends](Cut::ends), and those that any other names.
+    ended: RoaringTreemap,
+    trimmed: RoaringTreemap,
 }
 
 impl ClosureList {
-    pub fn new(closures: Vec<Arc<Closure>>) -> Self {
-        let (mut ended, mut trimmed, mut ended_by) = (RoaringTreemap::new(), RoaringTreemap::new(), Timestamp::EVER);
-        for closure in &closures {
-            if closure.range.covers(Period::since(closure.time)) {
-                ended |= &closure.versions;
-                ended_by = ended_by.max(closure.range.from);
-            } else {
-                trimmed |= &closure.versions;
-            }
+    pub fn len(&self) -> usize {
+        self.narrow.len() + self.wide.len()
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        let sets = self.wide.iter().map(|(versions, _)| versions).chain([&self.ended, &self.trimmed]);
+        size_of_val(self.narrow.as_slice())
+            + sets.map(|versions| versions.serialized_size() + 128).sum::<usize>()
+            + self.provenances.iter().map(Bytes::len).sum::<usize>()
+    }
+
+    pub fn cuts(&self) -> impl Iterator<Item = &Cut> + Clone {
+        self.narrow.iter().map(|(_, cut)| cut).chain(self.wide.iter().map(|(_, cut)| cut))
+    }
+
+    /// The versions that some of its closures name.
+    pub fn named(&self, counts: impl Fn(Cut) -> bool) -> RoaringTreemap {
+        let mut named = RoaringTreemap::new();
+        for (version, _) in self.narrow.iter().filter(|(_, cut)| counts(*cut)) {
+            // A version that is named twice is refused the second time.
+            let _ = named.try_push(*version);
         }
-        Self { closures, ended, ended_by, trimmed, index: OnceLock::new() }
+        self.wide.iter().filter(|(_, cut)| counts(*cut)).fold(named, |named, (versions, _)| named | versions)
     }
 
-    pub async fn of_file(files: &Files, file: &File) -> Result<Arc<Self>> {
-        let read = async || {
-            let stored: proto::ClosureFile = FORMAT.decode(&files.read_whole(file).await?, &file.path)?;
-            let closures = stored.closures.iter().map(|closure| {
-                Closure::new(
-                    closure,
-                    closure.stamp.as_ref().ok_or_else(|| error!(Damaged, "{} lacks a stamp", file.path))?,
-                )
-            });
-            Ok((Self::new(closures.collect::<Result<_>>()?), 4 * file.bytes as usize))
-        };
-        files.cache.decoded(file.path.clone(), read).await
+    fn narrow_in(&self, span: RangeInclusive<u64>) -> &[(u64, Cut)] {
+        let from = &self.narrow[self.narrow.partition_point(|(version, _)| version < span.start())..];
+        &from[..from.partition_point(|(version, _)| version <= span.end())]
     }
 
-    /// The versions that surely hold nowhere in the window, and those that need a look at their fragments.
-    pub fn verdicts(&self, window: Period) -> (Option<&RoaringTreemap>, impl Iterator<Item = &RoaringTreemap>) {
-        let gone = (self.ended_by <= window.from).then_some(&self.ended);
-        (gone, [&self.trimmed].into_iter().chain(gone.is_none().then_some(&self.ended)))
+    /// The versions that the window surely does not show, if the summary tells them.
+    pub fn surely_gone(&self, window: Window) -> Option<&RoaringTreemap> {
+        (self.last_time <= window.system.from.min(window.valid_span().from)).then_some(&self.ended)
+    }
+
+    /// The versions that the window surely does not show, and those that need a look at their fragments.
+    pub fn verdicts(&self, window: Window) -> [Cow<'_, RoaringTreemap>; 2] {
+        if let Some(gone) = self.surely_gone(window) {
+            return [gone, &self.trimmed].map(Cow::Borrowed);
+        }
+        let removes = |cut: Cut| cut.time <= window.system.from && cut.range.covers(window.valid_span());
+        let matters = |cut: Cut| cut.time < window.system.to && cut.range.overlaps(window.valid_span());
+        [self.named(removes), self.named(|cut| matters(cut) && !removes(cut))].map(Cow::Owned)
     }
 
     pub fn names(&self, version: u64) -> bool {
         self.ended.contains(version) || self.trimmed.contains(version)
     }
 
-    /// The closures that name the version, in commit order.
-    fn of(&self, version: u64) -> impl Iterator<Item = &Closure> {
-        let index = self.index.get_or_init(|| {
-            let (wide, narrow): (Vec<_>, Vec<_>) =
-                (0..self.closures.len()).partition(|at| self.closures[*at].versions.len() > WIDE);
-            let narrow =
-                narrow.into_iter().flat_map(|at| self.closures[at].versions.iter().map(move |version| (version, at)));
-            let mut narrow: Vec<_> = narrow.collect();
-            narrow.sort_unstable();
-            ClosureIndex { narrow, wide }
-        });
-        let narrow = &index.narrow[index.narrow.partition_point(|(named, _)| *named < version)..];
-        let mut places: Vec<_> = narrow.iter().take_while(|(named, _)| *named == version).map(|(_, at)| *at).collect();
-        places.extend(index.wide.iter().filter(|at| self.closures[**at].versions.contains(version)));
-        places.sort_unstable();
-        places.into_iter().map(|at| self.closures[at].as_ref())
+    /// Adds the closures of these versions, which are ascending, to `found`.
+    pub fn find(&self, versions: &[u64], found: &mut Vec<(u64, Cut)>) {
+        let named: Vec<u64> = versions.iter().copied().filter(|version| self.names(*version)).collect();
+        named.iter().for_each(|version| found.extend(self.narrow_in(*version..=*version)));
+        let many = (named.len() > FEW && !self.wide.is_empty()).then(|| named.iter().collect::<RoaringTreemap>());
+        for (set, cut) in &self.wide {
+            match &many {
+                Some(many) => found.extend((many & set).iter().map(|version| (version, *cut))),
+                None => {
+                    found.extend(named.iter().filter(|version| set.contains(**version)).map(|version| (*version, *cut)))
+                }
+            }
+        }
     }
-}
-
-/// A stretch of valid time in which a version still holds.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Fragment {
-    pub period: Period,
-    /// The time of the closure that last cut it.
-    pub cut_at: Option<Timestamp>,
-}
-
-/// What the closures leave of a version's period, as far as it overlaps the window. The fragments are not clipped.
-pub(crate) fn fragments(lists: &[Arc<ClosureList>], version: u64, period: Period, window: Period) -> Vec<Fragment> {
-    if lists.iter().any(|list| list.verdicts(window).0.is_some_and(|gone| gone.contains(version))) {
-        return Vec::new();
-    }
-    let mut left = vec![Fragment { period, cut_at: None }];
-    for closure in lists.iter().filter(|list| list.names(version)).flat_map(|list| list.of(version)) {
-        let cut: Vec<_> = left.extract_if(.., |fragment| fragment.period.overlaps(closure.range)).collect();
-        let pieces = cut.into_iter().flat_map(|fragment| fragment.period.without(closure.range));
-        left.extend(
-            pieces.filter(|piece| piece.overlaps(window)).map(|period| Fragment { period, cut_at: Some(closure.time) }),
-        );
-    }
-    left.retain(|fragment| fragment.period.overlaps(window));
-    left
 }

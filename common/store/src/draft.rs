@@ -4,44 +4,47 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
-use quire_model::{FieldId, Result, Table, TableId, ipc};
+use quire_model::{FieldId, Result, Table, TableId, Timestamp, ipc};
 use quire_proto::{Change, Segment, Stamp};
 use roaring::RoaringTreemap;
 
-use crate::closures::{Closure, ClosureList, give_own_rows_ids};
+use crate::closures::Gathering;
 use crate::segment_writer::SegmentWriter;
 use crate::{Closing, Part, Sizes, Staging, TableReader};
 
 pub struct Draft {
-    /// The key first.
-    unique_sets: Vec<Vec<FieldId>>,
+    table: Arc<Table>,
     sizes: Sizes,
     staging: Staging,
     held: Vec<RecordBatch>,
     held_bytes: usize,
     writer: Option<SegmentWriter>,
     pub row_count: u64,
+    /// The provisional id of its first row.
+    pub first_version: u64,
 }
 
 /// A finished draft.
 pub struct Written {
     pub staging: Staging,
     pub row_count: u64,
+    first_version: u64,
     key_fields: Vec<FieldId>,
     segments: Vec<Segment>,
     parts: Vec<Part>,
 }
 
 impl Draft {
-    pub fn new(table: &Table, sizes: Sizes, staging: Staging) -> Self {
+    pub fn new(table: &Arc<Table>, first_version: u64, sizes: Sizes, staging: Staging) -> Self {
         Self {
-            unique_sets: table.unique_sets(),
+            table: table.clone(),
             sizes,
             staging,
             held: Vec::new(),
             held_bytes: 0,
             writer: None,
             row_count: 0,
+            first_version,
         }
     }
 
@@ -58,14 +61,10 @@ impl Draft {
         self.held_bytes += ipc::weight(&rows);
         self.held.push(rows);
         if self.held_bytes > self.sizes.wal_write_bytes {
-            let writer = self.writer.get_or_insert_with(|| SegmentWriter::new(self.unique_sets.clone(), self.sizes));
+            let writer = self.writer.get_or_insert_with(|| SegmentWriter::new(&self.table, self.sizes));
             for rows in std::mem::take(&mut self.held) {
-                for rows in ipc::split(rows, self.sizes.group_bytes) {
-                    writer.write(rows, &mut self.staging).await?;
-                }
+                writer.write(rows, &mut self.staging).await?;
             }
-            // Input that is always ready must not keep a time-out, or other statements, waiting.
-            tokio::task::yield_now().await;
         }
         Ok(())
     }
@@ -75,31 +74,37 @@ impl Draft {
             Some(writer) => writer.finish(&mut self.staging).await?,
             None => Vec::new(),
         };
-        let key_fields = self.unique_sets.swap_remove(0);
-        let mut parts = segments.iter().map(Part::of_segment).collect::<Result<Vec<_>>>()?;
+        let key_fields = self.table.key.clone();
+        let mut parts = segments
+            .iter()
+            .map(|segment| Part::of_segment(segment, &self.staging.files.pins))
+            .collect::<Result<Vec<_>>>()?;
         if let Some(first) = self.held.first() {
             let rows = ipc::compacted(&concat_batches(first.schema_ref(), &self.held)?)?;
             parts.push(Part::in_memory(rows, key_fields.clone(), RoaringTreemap::new())?);
         }
-        Ok(Written { staging: self.staging, row_count: self.row_count, key_fields, segments, parts })
+        Ok(Written {
+            staging: self.staging,
+            row_count: self.row_count,
+            first_version: self.first_version,
+            key_fields,
+            segments,
+            parts,
+        })
     }
 }
 
 impl Written {
-    /// The rows as a table of their own, as they would read under this stamp. Their version ids count from 0.
+    /// The rows as a table of their own, as they would read under this stamp, which is provisional if it has no number.
     pub fn table(&self, stamp: Stamp, closing: Option<&Closing>) -> Result<TableReader> {
-        let (stamp, mut parts) = (Arc::new(stamp), self.parts.clone());
-        Part::number(&mut parts, 0, &stamp);
-        let own = closing.into_iter().flat_map(Closing::stored).map(|mut closure| {
-            closure.versions.clear();
-            give_own_rows_ids(&mut closure, 0)?;
-            Closure::new(&closure, &stamp)
-        });
-        let closures = [Arc::new(ClosureList::new(own.collect::<Result<_>>()?))].into();
+        let (stamp, mut parts, mut own) = (Arc::new(stamp), self.parts.clone(), Gathering::default());
+        Part::number(&mut parts, self.first_version, &stamp);
+        closing.into_iter().flat_map(Closing::stored).try_for_each(|closure| own.add(&closure, &stamp))?;
         Ok(TableReader {
             files: self.staging.files.clone(),
             parts: parts.into_iter().map(Arc::new).collect(),
-            closures,
+            closures: closing.map(|_| Arc::new(own.finish())).into_iter().collect(),
+            pending: (stamp.commit == 0).then_some(Timestamp(stamp.time)),
         })
     }
 
@@ -114,6 +119,7 @@ impl Written {
                 .unwrap_or_default(),
             staged: self.segments.clone(),
             row_count: self.row_count,
+            first_version: self.first_version,
             closures: closing.stored(),
             ..Change::default()
         })

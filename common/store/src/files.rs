@@ -1,25 +1,31 @@
 //! Reading files through the cache, and writing new ones.
 
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use quire_cache::Cache;
-use quire_model::{BranchId, Epoch, Result};
-use quire_proto::File;
+use quire_model::{BranchId, Code, Epoch, Error, Result};
+use quire_proto::{File, Refusal};
 
-use crate::layout;
 use crate::objects::Objects;
+use crate::pins::Pin;
+use crate::{Pins, layout};
 
 #[derive(Clone)]
 pub struct Files {
     pub objects: Arc<dyn Objects>,
+    pub pins: Pins,
+    /// How many bytes this node has stored since it started.
+    pub stored_bytes: Arc<AtomicU64>,
     pub(crate) cache: Arc<Cache>,
 }
 
 impl Files {
     pub fn new(objects: Arc<dyn Objects>, cache_bytes: usize) -> Self {
-        Self { objects, cache: Arc::new(Cache::new(cache_bytes)) }
+        Self { objects, pins: Pins::default(), stored_bytes: Arc::default(), cache: Arc::new(Cache::new(cache_bytes)) }
     }
 
     pub(crate) async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes> {
@@ -31,17 +37,18 @@ impl Files {
     }
 }
 
-/// New files that nothing refers to yet. They are deleted when this is dropped, unless they are kept.
+/// New files that nothing refers to yet. They are pinned until this is dropped; then, unless something has come
+/// to refer to them, they are garbage.
 pub struct Staging {
     pub(crate) files: Files,
     branch: BranchId,
     epoch: Epoch,
-    paths: Vec<String>,
+    pins: Vec<Arc<Pin>>,
 }
 
 impl Staging {
     pub fn new(files: Files, branch: BranchId, epoch: Epoch) -> Self {
-        Self { files, branch, epoch, paths: Vec::new() }
+        Self { files, branch, epoch, pins: Vec::new() }
     }
 
     pub(crate) fn new_path(&self, kind: &str) -> String {
@@ -54,34 +61,25 @@ impl Staging {
 
     pub(crate) async fn put_at(&mut self, path: String, contents: Bytes) -> Result<File> {
         let file = quire_cache::describe(path, &contents);
-        self.paths.push(file.path.clone());
+        self.pins.push(self.files.pins.pin(&file.path));
         self.files.objects.put(&file.path, contents).await?;
+        self.files.stored_bytes.fetch_add(file.bytes, Ordering::Relaxed);
         Ok(file)
     }
 
-    /// Runs a request that may come to refer to the files. They are kept, even if the caller stops waiting for it,
-    /// unless `refused` is sure from its outcome that it had no effect.
-    pub async fn offer<T>(&mut self, request: impl Future<Output = T>, refused: impl FnOnce(&T) -> bool) -> T {
-        let paths = std::mem::take(&mut self.paths);
-        let outcome = request.await;
-        if refused(&outcome) {
-            self.paths = paths;
+    /// Takes over the files of another.
+    pub fn absorb(&mut self, other: &mut Self) {
+        self.pins.append(&mut other.pins);
+    }
+
+    /// Runs a request that may come to refer to the files. If nobody learns whether it did, because its outcome is
+    /// unknown or its caller has left, they stay pinned until the node stops.
+    pub async fn offer<T>(&self, request: impl Future<Output = Result<T, Refusal>>) -> Result<T> {
+        let pins = ManuallyDrop::new((!self.pins.is_empty()).then(|| self.pins.clone()));
+        let outcome = request.await.map_err(Error::from);
+        if !outcome.as_ref().is_err_and(|refusal| refusal.code == Code::OutcomeUnknown) {
+            drop(ManuallyDrop::into_inner(pins));
         }
         outcome
-    }
-}
-
-impl Drop for Staging {
-    fn drop(&mut self) {
-        if let (false, Ok(runtime)) = (self.paths.is_empty(), tokio::runtime::Handle::try_current()) {
-            let (objects, paths) = (self.files.objects.clone(), std::mem::take(&mut self.paths));
-            runtime.spawn(async move {
-                for path in paths {
-                    if let Err(cause) = objects.delete(&path).await {
-                        tracing::warn!(%cause, "an unused file stays until the next start");
-                    }
-                }
-            });
-        }
     }
 }

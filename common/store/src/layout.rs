@@ -1,8 +1,7 @@
 //! How objects are named: `branches/<branch>/<epoch>-<random>.<kind>`.
-//!
-//! A writer accepts new files only from its own epoch. So a file of an earlier epoch that nothing refers to is garbage.
 
 use quire_model::{BranchId, Epoch};
+use quire_proto::{File, Segment, segment};
 
 pub const BRANCHES: &str = "branches";
 
@@ -14,4 +13,19 @@ pub fn new_path(branch: BranchId, epoch: Epoch, kind: &str) -> String {
 pub fn origin(path: &str) -> Option<(BranchId, Epoch)> {
     let (branch, name) = path.strip_prefix(BRANCHES)?.strip_prefix('/')?.split_once('/')?;
     Some((BranchId(branch.parse().ok()?), Epoch(name.split_once('-')?.0.parse().ok()?)))
+}
+
+/// A segment's rows, and then its side files.
+pub fn files_of(segment: &Segment) -> impl Iterator<Item = &File> {
+    let versions = match &segment.versions {
+        Some(segment::Versions::VersionFile(file)) => Some(file),
+        _ => None,
+    };
+    let indexes = segment.indexes.iter().flat_map(|index| &index.file);
+    segment.rows.iter().chain(indexes).chain(versions).chain(segment.closures.iter().flat_map(|own| &own.file))
+}
+
+/// Empty if there is no file, which only a damaged message can say.
+pub(crate) fn path_of(file: &Option<File>) -> &str {
+    file.as_ref().map_or("", |file| &file.path)
 }

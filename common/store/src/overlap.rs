@@ -1,18 +1,19 @@
 //! Keeps the rule that a key has at most one version at any pair of times.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, hash_map};
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
 use futures::TryStreamExt;
 use quire_model::convert::value_text;
 use quire_model::names::printable;
-use quire_model::{Error, Field, Period, Result, Timestamp, error, refuse};
+use quire_model::{Error, Field, Period, Result, Timestamp, Window, error, refuse};
 
-use crate::closing::Target;
-use crate::closures::fragments;
+use crate::fragments::Cutter;
 use crate::shared_keys::{Entry, SharedKeys};
-use crate::{Closing, Part, TableReader, bitmaps};
+use crate::timeline::Timeline;
+use crate::versions::Versions;
+use crate::{Closing, TableReader, bitmaps};
 
 /// Of one key's valid periods, and of the rows that wait for [`Rivals::decide`]. Both are held in memory.
 const MAX_HELD: usize = 1_000_000;
@@ -22,6 +23,8 @@ const MAX_HELD: usize = 1_000_000;
 pub enum OnOverlap {
     Refuse,
     Replace,
+    /// Ends where the key's next version begins, and replaces what it still overlaps.
+    ReplaceUntilNext,
     Skip,
 }
 
@@ -51,26 +54,19 @@ pub async fn check_unique(table: &TableReader, fields: &[Field], window: Period)
 
 impl Closing {
     /// Applies the rules to each new row in turn, and gathers the closures that follow.
-    ///
-    /// The outcome assumed that the commit comes before the returned time.
-    pub async fn settle(
-        &mut self,
-        existing: &TableReader,
-        new: &TableReader,
-        rules: &[Unique<'_>],
-    ) -> Result<Timestamp> {
+    pub async fn settle(&mut self, existing: &TableReader, new: &TableReader, rules: &[Unique<'_>]) -> Result<()> {
         let (refusing, others): (Vec<&Unique>, Vec<_>) =
             rules.iter().partition(|rule| rule.on_overlap == OnOverlap::Refuse);
-        let (mut rivals, mut stamp_before) = ((others.len() > 1).then(Rivals::default), Timestamp::NEVER);
+        let mut rivals = (others.len() > 1).then(Rivals::default);
         // Rows that are skipped or replaced must be out of the way before any is refused.
         for rule in others {
-            stamp_before = stamp_before.min(self.apply(existing, new, *rule, rivals.as_mut()).await?);
+            self.apply(existing, new, *rule, rivals.as_mut()).await?;
         }
         rivals.map_or(Ok(()), |rivals| rivals.decide(self))?;
         for rule in refusing {
-            stamp_before = stamp_before.min(self.apply(existing, new, *rule, None).await?);
+            self.apply(existing, new, *rule, None).await?;
         }
-        Ok(stamp_before)
+        Ok(())
     }
 
     async fn apply(
@@ -79,54 +75,64 @@ impl Closing {
         new: &TableReader,
         Unique { fields, window, on_overlap }: Unique<'_>,
         mut rivals: Option<&mut Rivals>,
-    ) -> Result<Timestamp> {
-        let [mut old_side, mut new_side] = [existing, new].map(|table| Side { table, periods: HashMap::new() });
-        let (mut shared, mut stamp_before) = (SharedKeys::new(existing, new, fields).await?, Timestamp::NEVER);
-        let earliest = new.parts.iter().map(|part| part.earliest_start()).min().unwrap_or(Timestamp::NEVER);
+    ) -> Result<()> {
+        let earliest = new.parts.iter().map(|part| part.starts().0).min().unwrap_or(Timestamp::NEVER);
+        // One instant more, to see what ends with the commit.
+        let window = Window::latest(window.intersection(Period::since(earliest.previous())));
+        let [mut old_side, mut new_side] = [existing, new].map(|table| Side { table, window, parts: HashMap::new() });
+        let mut shared = SharedKeys::new(existing, new, fields, window).await?;
         while shared.next_key().await? {
             let mut held = Held::default();
             while let Some(entry) = shared.next_old().await? {
-                let (version, periods) = old_side.periods(entry, window.intersection(Period::since(earliest))).await?;
-                held.add(&self.cut(Target::Version(version), periods), Target::Version(version))?;
+                let (version, periods) = old_side.periods(entry).await?;
+                held.add(&self.cut(version, periods), version)?;
             }
             rivals.iter_mut().for_each(|rivals| rivals.next_key());
             while let Some(entry) = shared.next_new().await? {
-                let (row, periods) = new_side.periods(entry, window).await?;
-                let periods = self.cut(Target::OwnRow(row), periods);
-                // A version that ends with the commit is clear of a row that starts later only while that is so.
-                let later_starts = periods.iter().map(|period| period.from).filter(|start| *start > self.at_commit);
-                stamp_before = later_starts.fold(stamp_before, Timestamp::min);
+                let (row, periods) = new_side.periods(entry).await?;
+                let mut periods = self.cut(row, periods);
+                if let (OnOverlap::ReplaceUntilNext, Some(first)) = (on_overlap, periods.first())
+                    && let Some(next) = held.next_start(first.from)
+                {
+                    self.close(row, Period::since(next))?;
+                    periods = self.cut(row, periods);
+                }
                 match (on_overlap, &mut rivals) {
-                    (OnOverlap::Replace, _) => {
+                    (OnOverlap::Replace | OnOverlap::ReplaceUntilNext, _) => {
                         for period in &periods {
-                            for target in held.clear(*period) {
-                                self.close(target, *period)?;
+                            for version in held.clear(*period) {
+                                self.close(version, *period)?;
                             }
                         }
-                        held.add(&periods, Target::OwnRow(row))?;
+                        held.add(&periods, row)?;
                     }
                     (OnOverlap::Refuse, _) if held.overlaps(&periods) => {
-                        return Err(duplicate(new, entry, fields).await?);
+                        return Err(duplicate(new, entry, row, fields).await?);
                     }
                     (OnOverlap::Skip, _) if held.overlaps(&periods) => self.drop_row(row)?,
                     (_, Some(rivals)) => rivals.push(row, periods)?,
-                    (_, None) => held.add(&periods, Target::OwnRow(row))?,
+                    (_, None) => held.add(&periods, row)?,
                 }
             }
+            // A version that ends with the commit is clear of one that starts later only while that is so.
+            if held.overlapping(Period::at(self.at_commit.previous())).any(|(period, _)| period.to == self.at_commit) {
+                self.assume_before(held.next_start(self.at_commit).unwrap_or(Timestamp::NEVER));
+            }
         }
-        Ok(if on_overlap == OnOverlap::Replace { Timestamp::NEVER } else { stamp_before })
+        Ok(())
     }
 
     fn drop_row(&mut self, row: u64) -> Result<()> {
-        self.close(Target::OwnRow(row), Period::ALL).map(drop)
+        self.close(row, Period::ALL).map(drop)
     }
 }
 
-async fn duplicate(new: &TableReader, entry: Entry, fields: &[Field]) -> Result<Error> {
+async fn duplicate(new: &TableReader, entry: Entry, version: u64, fields: &[Field]) -> Result<Error> {
     let part = &new.parts[entry.part];
     let mut rows = part.read(&new.files, fields.into(), bitmaps::positions(entry.position..entry.position + 1)).await?;
     let key = rows.try_next().await?.map(|row| key_text(fields, row.columns(), 0)).unwrap_or_default();
-    Ok(error!(DuplicateKey, "duplicate key {key}").at_row(part.version_at(entry.position) as usize))
+    Ok(error!(DuplicateKey, "duplicate key {key}")
+        .at_row(version.saturating_sub(new.parts[0].version_span().start) as usize))
 }
 
 /// New rows that share values with each other, under several rules that skip. A row that one rule skips takes nothing
@@ -164,8 +170,8 @@ impl Rivals {
                 closing.drop_row(row)?;
             }
             for (_, value, periods) in claims {
-                let periods = closing.cut(Target::OwnRow(row), periods.clone());
-                values.entry(*value).or_default().add(&periods, Target::OwnRow(row))?;
+                let periods = closing.cut(row, periods.clone());
+                values.entry(*value).or_default().add(&periods, row)?;
             }
         }
         Ok(())
@@ -174,19 +180,24 @@ impl Rivals {
 
 /// The stretches of time in which one key is taken, and by what. They never overlap.
 #[derive(Default)]
-struct Held(BTreeMap<Timestamp, (Period, Target)>);
+struct Held(BTreeMap<Timestamp, (Period, u64)>);
 
 impl Held {
-    fn add(&mut self, periods: &[Period], target: Target) -> Result<()> {
-        self.0.extend(periods.iter().map(|period| (period.from, (*period, target))));
+    fn add(&mut self, periods: &[Period], version: u64) -> Result<()> {
+        self.0.extend(periods.iter().map(|period| (period.from, (*period, version))));
         if self.0.len() > MAX_HELD {
             refuse!(Limit, "a statement deals with at most {MAX_HELD} valid periods of one key");
         }
         Ok(())
     }
 
-    fn overlapping(&self, period: Period) -> impl Iterator<Item = (Period, Target)> {
+    fn overlapping(&self, period: Period) -> impl Iterator<Item = (Period, u64)> {
         self.0.range(..period.to).rev().map(|(_, held)| *held).take_while(move |(held, _)| held.to > period.from)
+    }
+
+    /// Where the first stretch begins that does so after the time.
+    fn next_start(&self, time: Timestamp) -> Option<Timestamp> {
+        self.0.range(time.next()..).next().map(|(start, _)| *start)
     }
 
     fn overlaps(&self, periods: &[Period]) -> bool {
@@ -194,37 +205,38 @@ impl Held {
     }
 
     /// Frees the period, and returns what held any of it.
-    fn clear(&mut self, period: Period) -> Vec<Target> {
+    fn clear(&mut self, period: Period) -> Vec<u64> {
         let overlapping: Vec<_> = self.overlapping(period).collect();
-        for (held, target) in &overlapping {
+        for (held, version) in &overlapping {
             self.0.remove(&held.from);
-            self.0.extend(held.without(period).map(|piece| (piece.from, (piece, *target))));
+            self.0.extend(held.without(period).map(|piece| (piece.from, (piece, *version))));
         }
-        overlapping.into_iter().map(|(_, target)| target).collect()
+        overlapping.into_iter().map(|(_, version)| version).collect()
     }
 }
 
 struct Side<'a> {
     table: &'a TableReader,
+    window: Window,
     /// By part, once they were needed.
-    periods: HashMap<usize, Arc<Vec<Period>>>,
+    parts: HashMap<usize, (Arc<Versions>, Arc<Timeline>, Cutter)>,
 }
 
 impl Side<'_> {
     /// The entry's version, and where in the window it holds.
-    async fn periods(&mut self, entry: Entry, window: Period) -> Result<(u64, Vec<Period>)> {
-        let part: &Arc<Part> = &self.table.parts[entry.part];
-        let own = match (part.shared_period(), self.periods.get(&entry.part)) {
-            (Some(period), _) => period,
-            _ if part.covers(window) => window,
-            (_, Some(periods)) => periods[entry.position as usize],
-            (_, None) => {
-                let periods = part.periods(&self.table.files).await?;
-                self.periods.entry(entry.part).or_insert(periods)[entry.position as usize]
-            }
+    async fn periods(&mut self, entry: Entry) -> Result<(u64, Vec<Period>)> {
+        let (part, files) = (&self.table.parts[entry.part], &self.table.files);
+        let (versions, timeline, cutter) = match self.parts.entry(entry.part) {
+            hash_map::Entry::Occupied(known) => known.into_mut(),
+            hash_map::Entry::Vacant(unknown) => unknown.insert((
+                part.versions(files).await?,
+                part.timeline(files, self.window).await?,
+                self.table.cutter(part).await?,
+            )),
         };
-        let version = part.version_at(entry.position);
-        let left = fragments(&self.table.closures, version, own, window);
-        Ok((version, left.into_iter().map(|fragment| fragment.period.intersection(window)).collect()))
+        let (version, written) = (versions.at(entry.position), timeline.at(entry.position));
+        let periods =
+            if written.at <= part.ceiling() { cutter.periods(version, written, self.window) } else { Vec::new() };
+        Ok((version, periods.into_iter().map(|period| period.intersection(self.window.valid_span())).collect()))
     }
 }

@@ -1,80 +1,89 @@
 //! A part is an immutable run of a table's versions, in order of their ids: a segment, or a piece of the tail.
 //!
-//! Both kinds answer the same questions here, so nothing above this file tells them apart.
+//! Both kinds answer the same questions, so nothing above this crate tells them apart.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, UInt32Array, new_null_array};
-use arrow::compute::kernels::zip::zip;
-use arrow::compute::{concat, is_not_null, take, take_record_batch};
-use futures::{StreamExt, TryStreamExt, stream};
+use arrow::array::RecordBatch;
+use futures::TryStreamExt;
 use quire_index::Keys;
-use quire_model::convert::text;
-use quire_model::{Field, FieldId, Period, Result, SystemField, Timestamp, error, ipc, refuse};
-use quire_proto::{Change, File, KeyFile, Segment, Stamp};
-use roaring::{RoaringBitmap, RoaringTreemap};
+use quire_model::{Field, FieldId, Result, ipc, refuse};
+use quire_proto::{Change, File, KeyFile, Segment, Stamp, TimeBounds, segment};
+use roaring::RoaringTreemap;
 
 use crate::key_cursor::KeyIndex;
-use crate::rows::{self, PeriodBounds};
-use crate::{Batches, Files, Footer, bitmaps};
+use crate::pins::Pin;
+use crate::versions::Versions;
+use crate::{Files, Footer, Pins, bitmaps, layout, rows, timeline};
 
 #[derive(Clone)]
 pub struct Part {
     pub row_count: u32,
-    pub(crate) versions: RoaringTreemap,
+    /// Empty if a file holds them.
+    pub(crate) versions: Arc<Versions>,
     /// Supplies the system fields that the rows do not hold.
     pub(crate) stamp: Option<Arc<Stamp>>,
     pub(crate) key_fields: Vec<FieldId>,
-    bounds: PeriodBounds,
-    body: Body,
+    pub(crate) bounds: TimeBounds,
+    pub(crate) body: Body,
 }
 
 #[derive(Clone)]
-enum Body {
+pub(crate) enum Body {
     Tail { rows: RecordBatch, ids: Vec<FieldId>, keys: Arc<KeyIndex> },
-    Segment { rows: Arc<File>, indexes: Arc<[KeyFile]> },
+    Segment { rows: Arc<File>, stored: Arc<Segment>, _pins: Vec<Arc<Pin>> },
 }
 
 /// Refuses a change whose rows could not be read back. Once in the WAL, it would stop every reader.
-pub fn check_rows(change: &Change) -> Result<()> {
-    let rows: u64 = Part::of_change(change, &Arc::default())?.iter().map(|part| u64::from(part.row_count)).sum();
+pub fn check_rows(change: &Change, pins: &Pins) -> Result<()> {
+    let rows: u64 = Part::of_change(change, &Arc::default(), pins)?.iter().map(|part| u64::from(part.row_count)).sum();
     if rows != change.row_count {
         refuse!(Protocol, "a write of {} rows holds {rows}", change.row_count);
     }
     Ok(())
 }
 
-fn are(fields: &[Field], ids: impl Iterator<Item = FieldId>) -> bool {
-    fields.iter().map(|field| field.id).eq(ids)
+/// The stamp that a change's rows and closures get from their commit's.
+pub(crate) fn stamp_of(change: &Change, commit: &Arc<Stamp>) -> Arc<Stamp> {
+    match &change.provenance {
+        Some(own) => Arc::new(Stamp { provenance: Some(own.clone()), ..**commit }),
+        None => commit.clone(),
+    }
 }
 
 impl Part {
     pub(crate) fn in_memory(rows: RecordBatch, key_fields: Vec<FieldId>, versions: RoaringTreemap) -> Result<Self> {
-        let (ids, mut bounds) = (rows::field_ids(rows.schema_ref())?, PeriodBounds::default());
-        bounds.include(&rows, &ids);
+        let (ids, mut bounds) = (rows::field_ids(rows.schema_ref())?, TimeBounds::default());
+        timeline::include(&mut bounds, &rows, &ids);
         let keys = Arc::new(KeyIndex::in_memory(&Keys::of(&rows::columns(&rows, &ids, &key_fields)?)?));
-        let row_count = rows.num_rows() as u32;
+        let (row_count, versions) = (rows.num_rows() as u32, Arc::new(Versions::new(versions)));
         Ok(Self { row_count, versions, stamp: None, key_fields, bounds, body: Body::Tail { rows, ids, keys } })
     }
 
-    pub(crate) fn of_segment(segment: &Segment) -> Result<Self> {
+    pub(crate) fn of_segment(segment: &Segment, pins: &Pins) -> Result<Self> {
         let (Some(rows), Some(key)) = (&segment.rows, segment.indexes.first()) else {
             refuse!(Damaged, "a segment lacks a file");
         };
-        let &Segment { earliest_start, latest_start, earliest_end, .. } = segment;
+        let versions = match &segment.versions {
+            Some(segment::Versions::FewVersions(ids)) => Versions::new(bitmaps::decode(ids)?),
+            _ => Versions::default(),
+        };
+        let _pins = layout::files_of(segment).map(|file| pins.pin(&file.path)).collect();
         Ok(Self {
             row_count: segment.row_count,
-            versions: bitmaps::decode(&segment.versions)?,
+            versions: Arc::new(versions),
             stamp: segment.stamp.clone().map(Arc::new),
             key_fields: FieldId::all(&key.fields),
-            bounds: PeriodBounds { earliest_start, latest_start, earliest_end },
-            body: Body::Segment { rows: Arc::new(rows.clone()), indexes: segment.indexes.as_slice().into() },
+            bounds: segment.bounds.unwrap_or_default(),
+            body: Body::Segment { rows: Arc::new(rows.clone()), stored: Arc::new(segment.clone()), _pins },
         })
     }
 
-    /// The parts that a commit adds to a table.
-    pub(crate) fn of_change(change: &Change, stamp: &Arc<Stamp>) -> Result<Vec<Self>> {
-        let mut parts = change.staged.iter().map(Self::of_segment).collect::<Result<Vec<_>>>()?;
+    /// The parts that a change adds to a table.
+    pub(crate) fn of_change(change: &Change, stamp: &Arc<Stamp>, pins: &Pins) -> Result<Vec<Self>> {
+        let mut parts =
+            change.staged.iter().map(|staged| Self::of_segment(staged, pins)).collect::<Result<Vec<_>>>()?;
         if !change.rows.is_empty() {
             for rows in ipc::decode(change.rows.clone())?.1 {
                 parts.push(Self::in_memory(rows, FieldId::all(&change.key_fields), RoaringTreemap::new())?);
@@ -87,19 +96,17 @@ impl Part {
     /// Gives the parts of one write their version ids and their stamp.
     pub(crate) fn number(parts: &mut [Self], mut next_version: u64, stamp: &Arc<Stamp>) {
         for part in parts {
-            part.versions = bitmaps::versions(next_version..next_version + u64::from(part.row_count));
-            part.stamp = Some(stamp.clone());
-            next_version += u64::from(part.row_count);
+            let ids = next_version..next_version + u64::from(part.row_count);
+            next_version = ids.end;
+            (part.versions, part.stamp) = (Arc::new(Versions::new(bitmaps::versions(ids))), Some(stamp.clone()));
         }
     }
 
-    /// The Parquet file and then the side files, for a segment.
-    pub fn files(&self) -> Vec<&File> {
+    /// For a segment, what lists it.
+    pub fn segment(&self) -> Option<&Segment> {
         match &self.body {
-            Body::Tail { .. } => Vec::new(),
-            Body::Segment { rows, indexes } => {
-                [rows.as_ref()].into_iter().chain(indexes.iter().flat_map(|index| &index.file)).collect()
-            }
+            Body::Tail { .. } => None,
+            Body::Segment { stored, .. } => Some(stored),
         }
     }
 
@@ -118,78 +125,41 @@ impl Part {
         }
     }
 
-    pub(crate) fn version_at(&self, position: u32) -> u64 {
-        match (self.versions.min(), self.versions.max()) {
-            (Some(first), Some(last)) if last - first + 1 == u64::from(self.row_count) => first + u64::from(position),
-            _ => self.versions.select(position.into()).unwrap_or_default(),
+    pub(crate) async fn versions(&self, files: &Files) -> Result<Arc<Versions>> {
+        match self.segment().and_then(|segment| segment.versions.as_ref()) {
+            Some(segment::Versions::VersionFile(file)) => Versions::of_file(files, file).await,
+            _ => Ok(self.versions.clone()),
         }
     }
 
-    /// The positions of those of the versions that are here.
-    pub(crate) fn positions_of(&self, versions: &RoaringTreemap) -> RoaringBitmap {
-        let (here, mut positions) = (&self.versions & versions, RoaringBitmap::new());
-        for run in bitmaps::version_runs(&here) {
-            let first = self.versions.rank(run.start) as u32 - 1;
-            positions.insert_range(first..first + (run.end - run.start) as u32);
-        }
-        positions
+    /// Its versions' ids are among these.
+    pub(crate) fn version_span(&self) -> Range<u64> {
+        let listed = self.segment().map(|segment| (segment.first_version, segment.last_version));
+        let (first, last) = self.versions.set.min().zip(self.versions.set.max()).or(listed).unwrap_or_default();
+        first..last + 1
     }
 
-    /// Whether every version's own period covers the window, so that none has to be read.
-    pub(crate) fn covers(&self, window: Period) -> bool {
-        let latest_start = self.bounds.latest_start.max(self.stamp.as_ref().map(|stamp| stamp.time));
-        Period { from: latest_start.map_or(Timestamp::EVER, Timestamp), to: Timestamp::end(self.bounds.earliest_end) }
-            .covers(window)
-    }
-
-    /// No version's own period starts before this.
-    pub(crate) fn earliest_start(&self) -> Timestamp {
-        let starts = self.bounds.earliest_start.into_iter().chain(self.stamp.as_ref().map(|stamp| stamp.time));
-        starts.min().map_or(Timestamp::EVER, Timestamp)
-    }
-
-    /// The period of every version, if none gave one of its own.
-    pub(crate) fn shared_period(&self) -> Option<Period> {
-        let stamp =
-            self.stamp.as_ref().filter(|_| self.bounds.latest_start.is_none() && self.bounds.earliest_end.is_none());
-        stamp.map(|stamp| Period::since(Timestamp(stamp.time)))
-    }
-
-    /// Each version's own period, before any closure.
-    pub(crate) async fn periods(self: &Arc<Self>, files: &Files) -> Result<Arc<Vec<Period>>> {
-        self.derived(files, format!("periods@{:?}", self.stamp.as_ref().map(|stamp| stamp.time)), async || {
-            let fields = [SystemField::ValidFrom.field(), SystemField::ValidTo.field()];
-            let mut batches = self.read(files, fields.into(), bitmaps::positions(0..self.row_count)).await?;
-            let mut periods = Vec::with_capacity(self.row_count as usize);
-            while let Some(batch) = batches.try_next().await? {
-                periods.extend(rows::periods_of(batch.column(0), batch.column(1), Timestamp::EVER));
-            }
-            let bytes = size_of_val(periods.as_slice());
-            Ok((periods, bytes))
-        })
-        .await
+    pub(crate) fn is_keyed_by(&self, fields: &[Field]) -> bool {
+        fields.iter().map(|field| &field.id).eq(&self.key_fields)
     }
 
     /// Whether an index on these fields could hold a key between the two.
     pub(crate) fn may_hold(&self, fields: &[Field], low: &[u8], high: &[u8]) -> bool {
         match (&self.body, self.stored_index(fields)) {
-            (Body::Tail { keys, .. }, _) if are(fields, self.key_fields.iter().copied()) => {
-                keys.directory.may_hold(low, high)
-            }
+            (Body::Tail { keys, .. }, _) if self.is_keyed_by(fields) => keys.directory.may_hold(low, high),
             (_, Some(index)) => index.min_key.as_ref() <= high && low <= index.max_key.as_ref(),
             _ => true,
         }
     }
 
     fn stored_index(&self, fields: &[Field]) -> Option<&KeyFile> {
-        let Body::Segment { indexes, .. } = &self.body else { return None };
-        indexes.iter().find(|index| are(fields, index.fields.iter().copied().map(FieldId)))
+        self.segment()?.indexes.iter().find(|index| fields.iter().map(|field| &field.id.0).eq(&index.fields))
     }
 
     /// The stored index on these fields, or if the part is older than that index, one that is built from the rows.
     pub(crate) async fn index(self: &Arc<Self>, files: &Files, fields: &[Field]) -> Result<Arc<KeyIndex>> {
         match (&self.body, self.stored_index(fields).and_then(|index| index.file.as_ref())) {
-            (Body::Tail { keys, .. }, _) if are(fields, self.key_fields.iter().copied()) => return Ok(keys.clone()),
+            (Body::Tail { keys, .. }, _) if self.is_keyed_by(fields) => return Ok(keys.clone()),
             (_, Some(file)) => return KeyIndex::of_file(files, file).await,
             _ => {}
         }
@@ -209,7 +179,7 @@ impl Part {
     }
 
     /// Computes something from the rows, once for a segment. The tail is small, and soon replaced.
-    async fn derived<T, F>(&self, files: &Files, what: String, compute: impl FnOnce() -> F) -> Result<Arc<T>>
+    pub(crate) async fn derived<T, F>(&self, files: &Files, what: String, compute: impl FnOnce() -> F) -> Result<Arc<T>>
     where
         T: Send + Sync + 'static,
         F: Future<Output = Result<(T, usize)>>,
@@ -218,109 +188,5 @@ impl Part {
             Body::Tail { .. } => Ok(Arc::new(compute().await?.0)),
             Body::Segment { rows, .. } => files.cache.decoded(format!("{}#{what}", rows.path), compute).await,
         }
-    }
-
-    /// The versions at these positions as they were written, with today's fields.
-    pub(crate) async fn read(
-        self: &Arc<Self>,
-        files: &Files,
-        fields: Arc<[Field]>,
-        positions: RoaringBitmap,
-    ) -> Result<Batches> {
-        let wanted = |id: &&FieldId| fields.iter().any(|field| field.id == **id);
-        let (ids, stored): (Vec<FieldId>, Batches) = match &self.body {
-            Body::Tail { rows, ids, .. } => {
-                let places: Vec<_> = (0..ids.len()).filter(|place| wanted(&&ids[*place])).collect();
-                let mut rows = rows.project(&places)?;
-                if positions.len() < u64::from(self.row_count) && !places.is_empty() {
-                    rows = take_record_batch(&rows, &positions.iter().collect::<UInt32Array>())?;
-                }
-                let rows = rows.slice(0, positions.len() as usize);
-                (ids.iter().filter(wanted).copied().collect(), stream::iter([Ok(rows)]).boxed())
-            }
-            Body::Segment { rows, .. } => {
-                let footer = Footer::of(files, rows).await?;
-                let ids: Vec<_> = footer.ids.iter().filter(wanted).copied().collect();
-                let stored = footer.rows(files, rows, &ids, &positions)?;
-                (ids, stored)
-            }
-        };
-        let (part, schema, mut positions) = (self.clone(), rows::stored_schema(fields.iter()), positions.into_iter());
-        let complete = move |stored: Result<RecordBatch>| {
-            let stored = stored?;
-            let rows = stored.num_rows();
-            let versions = fields.iter().any(|field| field.id == SystemField::Version.id()).then(|| {
-                let versions = positions.by_ref().take(rows).map(|position| part.version_at(position) as i64);
-                Arc::new(Int64Array::from_iter_values(versions)) as ArrayRef
-            });
-            let columns = fields.iter().map(|field| match &versions {
-                Some(versions) if field.id == SystemField::Version.id() => Ok(versions.clone()),
-                _ => part.column(
-                    field,
-                    ids.iter().position(|id| *id == field.id).map(|place| stored.column(place)),
-                    rows,
-                ),
-            });
-            ipc::batch(schema.clone(), columns.collect::<Result<_>>()?, rows)
-        };
-        Ok(stored.map(complete).boxed())
-    }
-
-    /// A field's values: those stored, else the stamp's, else what the field read before it existed.
-    fn column(&self, field: &Field, stored: Option<&ArrayRef>, rows: usize) -> Result<ArrayRef> {
-        let stamped = SystemField::with_id(field.id).zip(self.stamp.as_deref());
-        Ok(match (stored, stamped, &field.backfill) {
-            (Some(starts), Some((from @ SystemField::ValidFrom, stamp)), _) if starts.null_count() > 0 => {
-                zip(&is_not_null(starts)?, starts, &rows::stamped(from, &[(stamp, rows)]))?
-            }
-            (Some(stored), ..) => stored.clone(),
-            (None, Some((system, stamp)), _) => rows::stamped(system, &[(stamp, rows)]),
-            (None, None, Some(backfill)) => take(
-                &text::column([Some(backfill.as_str())].into_iter(), &field.ty)?,
-                &UInt32Array::from_value(0, rows),
-                None,
-            )?,
-            (None, None, None) => new_null_array(&field.ty.arrow(), rows),
-        })
-    }
-
-    /// Whether both are in the tail and hold the same fields of the user's. Only then can they be joined, since a
-    /// missing field does not read as NULL.
-    pub(crate) fn joins(&self, other: &Self) -> bool {
-        let (Body::Tail { ids: ours, .. }, Body::Tail { ids: theirs, .. }) = (&self.body, &other.body) else {
-            return false;
-        };
-        let is_users = |id: &&FieldId| SystemField::with_id(**id).is_none();
-        ours.iter().filter(is_users).eq(theirs.iter().filter(is_users))
-    }
-
-    /// The rows and versions of parts that [`Part::joins`] allows, with their stamps written into the rows.
-    pub(crate) fn joined(parts: &[Arc<Self>]) -> Result<(RecordBatch, RoaringTreemap)> {
-        let bodies = parts.iter().filter_map(|part| match &part.body {
-            Body::Tail { rows, ids, .. } => Some((part, rows, ids)),
-            Body::Segment { .. } => None,
-        });
-        let (_, latest, _) = bodies.clone().next_back().ok_or_else(|| error!(Internal, "no rows to join"))?;
-        let mut fields = rows::stored_fields(latest.schema_ref())?;
-        fields.retain(|field| SystemField::with_id(field.id).is_none());
-        let computed = [SystemField::SystemTo, SystemField::Version];
-        fields.extend(SystemField::ALL.into_iter().filter(|field| !computed.contains(field)).map(SystemField::field));
-        let columns = fields.iter().map(|field| {
-            let stored = bodies
-                .clone()
-                .map(|(part, rows, ids)| (part, ids.iter().position(|id| *id == field.id).map(|at| rows.column(at))));
-            let runs = stored.clone().map(|(part, stored)| {
-                Some((part.stamp.as_deref().filter(|_| stored.is_none())?, part.row_count as usize))
-            });
-            if let Some((system, runs)) = SystemField::with_id(field.id).zip(runs.collect::<Option<Vec<_>>>()) {
-                return Ok(rows::stamped(system, &runs));
-            }
-            let pieces = stored
-                .map(|(part, stored)| part.column(field, stored, part.row_count as usize))
-                .collect::<Result<Vec<_>>>()?;
-            Ok(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
-        });
-        let rows = RecordBatch::try_new(rows::stored_schema(&fields), columns.collect::<Result<_>>()?)?;
-        Ok((rows, parts.iter().fold(RoaringTreemap::new(), |all, part| all | &part.versions)))
     }
 }

@@ -96,25 +96,3 @@ pub(crate) fn stamped(field: SystemField, runs: &[(&Stamp, usize)]) -> ArrayRef 
         }
     }
 }
-
-/// The bounds of the valid periods that rows hold, which spare most scans from reading them.
-#[derive(Debug, Default, Clone, Copy)]
-pub(crate) struct PeriodBounds {
-    pub earliest_start: Option<i64>,
-    pub latest_start: Option<i64>,
-    pub earliest_end: Option<i64>,
-}
-
-impl PeriodBounds {
-    pub fn include(&mut self, batch: &RecordBatch, ids: &[FieldId]) {
-        let column = |field: SystemField| {
-            let place = ids.iter().position(|id| *id == field.id())?;
-            batch.column(place).as_primitive_opt::<TimestampMicrosecondType>()
-        };
-        self.latest_start = self.latest_start.max(column(SystemField::ValidFrom).and_then(arrow::compute::max));
-        let earliest_start = column(SystemField::ValidFrom).and_then(arrow::compute::min);
-        self.earliest_start = self.earliest_start.into_iter().chain(earliest_start).min();
-        let earliest_end = column(SystemField::ValidTo).and_then(arrow::compute::min);
-        self.earliest_end = self.earliest_end.into_iter().chain(earliest_end).min();
-    }
-}

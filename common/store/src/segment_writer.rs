@@ -14,13 +14,13 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::ColumnPath;
 use quire_index::{Keys, key_index};
-use quire_model::{Error, FieldId, Result, SystemField, error, ipc};
-use quire_proto::{KeyFile, Segment};
+use quire_model::{Error, FieldId, Result, SystemField, Table, error, internal, ipc};
+use quire_proto::{KeyFile, Segment, TimeBounds};
+use roaring::RoaringTreemap;
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use crate::Staging;
-use crate::rows::{self, PeriodBounds};
 use crate::segment::{FORMAT_KEY, FORMAT_VERSION, NAN_FIELDS_KEY};
+use crate::{Staging, rows, timeline, versions};
 
 /// How large the pieces of a write may grow. Tests shrink them, to reach the paths of large writes.
 #[derive(Debug, Clone, Copy)]
@@ -61,6 +61,8 @@ pub(crate) struct SegmentWriter {
     sizes: Sizes,
     /// The sets of fields to index: the key first.
     unique_sets: Vec<Vec<FieldId>>,
+    /// Only users' tables get the ending by which other programs know Parquet.
+    ending: &'static str,
     open: Option<OpenSegment>,
     /// Without their versions and stamps, which the caller knows.
     finished: Vec<Segment>,
@@ -77,7 +79,7 @@ struct OpenSegment {
     encoding: VecDeque<JoinHandle<Result<Vec<ArrowColumnChunk>, ParquetError>>>,
     keys: Vec<(Vec<FieldId>, Keys)>,
     row_count: usize,
-    bounds: PeriodBounds,
+    bounds: TimeBounds,
     nan_fields: BTreeSet<FieldId>,
 }
 
@@ -86,12 +88,22 @@ fn failure(cause: impl std::fmt::Display) -> Error {
 }
 
 impl SegmentWriter {
-    pub fn new(unique_sets: Vec<Vec<FieldId>>, sizes: Sizes) -> Self {
-        Self { sizes, unique_sets, open: None, finished: Vec::new() }
+    pub fn new(table: &Table, sizes: Sizes) -> Self {
+        let ending = if internal::with_id(table.id).is_some() { "internal" } else { "parquet" };
+        Self { sizes, unique_sets: table.unique_sets(), ending, open: None, finished: Vec::new() }
     }
 
     /// Appends stored rows. Rows of another layout start another segment.
-    pub async fn write(&mut self, batch: RecordBatch, staging: &mut Staging) -> Result<()> {
+    pub async fn write(&mut self, rows: RecordBatch, staging: &mut Staging) -> Result<()> {
+        for rows in ipc::split(rows, self.sizes.group_bytes) {
+            self.write_piece(rows, staging).await?;
+        }
+        // Input that is always ready must not keep a time-out, or other statements, waiting.
+        tokio::task::yield_now().await;
+        Ok(())
+    }
+
+    async fn write_piece(&mut self, batch: RecordBatch, staging: &mut Staging) -> Result<()> {
         if self.open.as_ref().is_some_and(|open| open.schema != batch.schema()) {
             self.close(staging).await?;
         }
@@ -117,6 +129,23 @@ impl SegmentWriter {
         Ok(self.finished)
     }
 
+    /// The segments, each with its share of the rows' version ids.
+    pub async fn finish_with(
+        self,
+        mut ids: RoaringTreemap,
+        staging: &mut Staging,
+    ) -> Result<Vec<(Segment, RoaringTreemap)>> {
+        let mut finished = Vec::new();
+        for mut segment in self.finish(staging).await? {
+            let (end, mut own) = (ids.select(segment.row_count.into()).unwrap_or(u64::MAX), ids.clone());
+            own.remove_range(end..);
+            ids.remove_range(..end);
+            versions::attach(&mut segment, own.clone(), staging).await?;
+            finished.push((segment, own));
+        }
+        Ok(finished)
+    }
+
     async fn close(&mut self, staging: &mut Staging) -> Result<()> {
         let Some(mut open) = self.open.take() else { return Ok(()) };
         open.start_group()?;
@@ -129,14 +158,12 @@ impl SegmentWriter {
         open.collect_groups(0).await?;
         let nan_fields: Vec<_> = open.nan_fields.iter().map(FieldId::to_string).collect();
         open.file.append_key_value_metadata(KeyValue::new(NAN_FIELDS_KEY.into(), nan_fields.join(",")));
-        let rows = staging.put("parquet", open.file.into_inner().map_err(failure)?.into()).await?;
+        let rows = staging.put(self.ending, open.file.into_inner().map_err(failure)?.into()).await?;
         self.finished.push(Segment {
             rows: Some(rows),
             indexes,
             row_count: open.row_count as u32,
-            earliest_start: open.bounds.earliest_start,
-            latest_start: open.bounds.latest_start,
-            earliest_end: open.bounds.earliest_end,
+            bounds: Some(open.bounds),
             ..Segment::default()
         });
         Ok(())
@@ -178,7 +205,7 @@ impl OpenSegment {
             group_bytes: 0,
             encoding: VecDeque::new(),
             row_count: 0,
-            bounds: PeriodBounds::default(),
+            bounds: TimeBounds::default(),
             nan_fields: BTreeSet::new(),
         })
     }
@@ -188,7 +215,7 @@ impl OpenSegment {
             keys.append(&rows::columns(&batch, &self.ids, fields)?)?;
         }
         self.row_count += batch.num_rows();
-        self.bounds.include(&batch, &self.ids);
+        timeline::include(&mut self.bounds, &batch, &self.ids);
         for (column, id) in batch.columns().iter().zip(&self.ids) {
             if column.as_primitive_opt::<Float64Type>().is_some_and(|floats| floats.values().iter().any(|x| x.is_nan()))
             {

@@ -6,7 +6,7 @@
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
 
-use quire_model::{Field, Result};
+use quire_model::{Field, Result, Window};
 
 use crate::key_cursor::KeyCursor;
 use crate::{Files, TableReader};
@@ -84,7 +84,7 @@ pub(crate) struct SharedKeys<'a> {
 }
 
 impl<'a> SharedKeys<'a> {
-    pub async fn new(existing: &'a TableReader, new: &TableReader, fields: &[Field]) -> Result<Self> {
+    pub async fn new(existing: &'a TableReader, new: &TableReader, fields: &[Field], window: Window) -> Result<Self> {
         let files = &existing.files;
         let mut shared = Self { files, old: Lanes::default(), new: Lanes::default(), key: Vec::new(), first: None };
         for (part, rows) in new.parts.iter().enumerate() {
@@ -96,7 +96,7 @@ impl<'a> SharedKeys<'a> {
         let high = shared.new.0.iter().map(|lane| lane.cursor.index.directory.key_range().1).max();
         let Some((low, high)) = shared.new.lowest().zip(high) else { return Ok(shared) };
         for (part, rows) in existing.parts.iter().enumerate() {
-            if rows.may_hold(fields, low, &high) {
+            if rows.may_show(window) && rows.may_hold(fields, low, &high) {
                 let mut cursor = KeyCursor::new(rows.index(files, fields).await?);
                 if cursor.seek(files, low).await? {
                     shared.old.0.push(Box::new(Lane { cursor, part }));

@@ -3,11 +3,19 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use quire_model::{CommitId, Epoch, Result, TableId, Timestamp, error, ipc};
-use quire_proto::{Change, Commit, File, Manifest, Stamp};
+use arrow::array::{AsArray, Int64Array};
+use arrow::datatypes::TimestampMicrosecondType;
+use futures::TryStreamExt;
+use quire_index::Keys;
+use quire_model::internal::COMMITS;
+use quire_model::{CommitId, Epoch, Result, TableId, Timestamp, VersionId, Window, error, ipc};
+use quire_proto::{Change, Closures, Commit, Manifest, Stamp};
 
-use crate::closures::{Closure, ClosureList};
-use crate::{Files, Part, TableReader};
+use crate::closures::{ClosureList, Gathering};
+use crate::commit_log::{CommitLog, Record};
+use crate::part::stamp_of;
+use crate::pins::Pin;
+use crate::{Files, Part, Pins, TableReader, layout};
 
 /// This many small pieces of the tail are joined into one, so that there are always few of them.
 const JOINED: usize = 16;
@@ -18,72 +26,141 @@ const SMALL_BYTES: usize = 1 << 20;
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub epoch: Epoch,
-    /// The last commit that it holds, and the last that its manifest covers.
+    /// The last commit that it holds, and the last of them that is durable.
     pub head: CommitId,
-    pub flushed: CommitId,
+    pub durable: CommitId,
     /// Every commit that it holds is at or before this time, and every other is after it.
     pub now: Timestamp,
-    manifest_path: Arc<str>,
+    /// No crash can change what it says of this time or an earlier one.
+    pub settled: Timestamp,
+    pub manifest: Arc<Manifest>,
+    _manifest_pin: Option<Arc<Pin>>,
     tables: Arc<HashMap<TableId, Arc<TableSnapshot>>>,
+    commits: CommitLog,
+    /// Whether a transaction has laid its own writes over it.
+    has_pending: bool,
 }
 
 #[derive(Clone, Default)]
 pub struct TableSnapshot {
     flushed: Arc<[Arc<Part>]>,
-    closure_files: Arc<[File]>,
+    closure_files: Arc<[(Closures, Arc<Pin>)]>,
     tail: Vec<Arc<Part>>,
     tail_closures: Vec<Arc<ClosureList>>,
+    pending_rows: u64,
 }
 
 impl Snapshot {
-    pub(crate) fn of(epoch: Epoch, manifest: &Manifest) -> Result<Self> {
-        let tables = manifest.tables.iter().map(|(id, files)| {
-            let flushed =
-                files.segments.iter().map(|segment| Part::of_segment(segment).map(Arc::new)).collect::<Result<_>>()?;
-            let table =
-                TableSnapshot { flushed, closure_files: files.closures.as_slice().into(), ..Default::default() };
-            Ok((TableId(*id), Arc::new(table)))
-        });
-        let (head, tables) = (CommitId(manifest.commit), Arc::new(tables.collect::<Result<_>>()?));
-        Ok(Self {
-            epoch,
-            head,
-            flushed: head,
-            now: Timestamp(manifest.time),
-            manifest_path: manifest.path.as_str().into(),
-            tables,
-        })
+    /// The manifest's state. The tail is kept if the manifest only lists the same commits in other files.
+    pub(crate) fn with_manifest(&self, epoch: Epoch, manifest: Manifest, pins: &Pins) -> Result<Self> {
+        let mut next = match (epoch, manifest.commit) == (self.epoch, self.manifest.commit) {
+            true => self.clone(),
+            false => Self { epoch, head: CommitId(manifest.commit), ..Self::default() },
+        };
+        for (id, files) in &manifest.tables {
+            let table = next.table_mut(*id);
+            let flushed = files.segments.iter().map(|segment| Part::of_segment(segment, pins).map(Arc::new));
+            table.flushed = flushed.collect::<Result<_>>()?;
+            table.closure_files = files
+                .closures
+                .iter()
+                .map(|closures| (closures.clone(), pins.pin(layout::path_of(&closures.file))))
+                .collect();
+        }
+        (next._manifest_pin, next.manifest) = (Some(pins.pin(&manifest.path)), Arc::new(manifest));
+        Ok(next)
+    }
+
+    fn table_mut(&mut self, id: u64) -> &mut TableSnapshot {
+        Arc::make_mut(Arc::make_mut(&mut self.tables).entry(TableId(id)).or_default())
     }
 
     /// Adds a commit to the tail, unless it holds it already.
-    pub(crate) fn apply(&mut self, commit: Commit) -> Result<()> {
+    pub(crate) fn apply(&mut self, commit: Commit, pins: &Pins) -> Result<()> {
         let stamp = Arc::new(commit.stamp.ok_or_else(|| error!(Damaged, "a commit has no stamp"))?);
         if CommitId(stamp.commit) > self.head {
             for change in &commit.changes {
-                let table = Arc::make_mut(&mut self.tables).entry(TableId(change.table)).or_default();
-                Arc::make_mut(table).apply(change, &stamp)?;
+                self.table_mut(change.table).apply(change, &stamp_of(change, &stamp), pins)?;
             }
             self.head = CommitId(stamp.commit);
+            if stamp.provenance.is_some() {
+                self.commits.push(Record { stamp, count: commit.count, idempotency_key: commit.idempotency_key });
+            }
         }
         Ok(())
+    }
+
+    /// Lays a transaction's own change over it, as if that were committed just after its "now".
+    pub fn lay_over(&mut self, change: &Change, files: &Files) -> Result<()> {
+        let stamp = Arc::new(Stamp { commit: 0, time: self.now.next().0, provenance: change.provenance.clone() });
+        self.has_pending = true;
+        let table = self.table_mut(change.table);
+        table.pending_rows += change.row_count;
+        table.apply(change, &stamp, &files.pins)
+    }
+
+    /// An empty branch at the same time, to lay changes over and read them alone.
+    pub fn emptied(&self) -> Self {
+        Self { now: self.now, ..Self::default() }
+    }
+
+    /// The instant at which it shows the latest state, a transaction's own writes included.
+    pub fn present(&self) -> Timestamp {
+        if self.has_pending { self.now.next() } else { self.now }
+    }
+
+    /// Lets go of the tables that no statement can name any more, and so of their files.
+    pub(crate) fn forget(&mut self, is_dropped: impl Fn(TableId) -> bool) {
+        if self.tables.keys().any(|id| is_dropped(*id)) {
+            Arc::make_mut(&mut self.tables).retain(|id, _| !is_dropped(*id));
+        }
     }
 
     pub fn table(&self, id: TableId) -> Arc<TableSnapshot> {
         self.tables.get(&id).cloned().unwrap_or_default()
     }
 
-    /// The path of every file that it refers to. No statement can read a table that no longer exists.
-    pub fn paths(&self, exists: impl Fn(TableId) -> bool) -> impl Iterator<Item = &str> {
-        let tables = self.tables.iter().filter(move |(id, _)| exists(**id));
-        let files =
-            tables.flat_map(|(_, table)| table.parts().flat_map(|part| part.files()).chain(table.closure_files.iter()));
-        files.map(|file| file.path.as_str()).chain([self.manifest_path.as_ref()])
+    pub async fn open(&self, id: TableId, files: &Files) -> Result<TableReader> {
+        let table = self.table(id);
+        let mut parts: Vec<_> = table.parts().cloned().collect();
+        if id == COMMITS.id && self.commits.len > 0 {
+            let (rows, versions) = self.commits.rows()?;
+            parts.push(Arc::new(Part::in_memory(rows, COMMITS.key.clone(), versions)?));
+        }
+        let closures =
+            table.flushed_closures(files).await?.into_iter().chain(table.tail_closures.iter().cloned()).collect();
+        Ok(TableReader {
+            files: files.clone(),
+            parts: parts.into(),
+            closures,
+            pending: self.has_pending.then(|| self.present()),
+        })
+    }
+
+    /// The table as the manifest has it, with none of the tail.
+    pub(crate) async fn open_flushed(&self, id: TableId, files: &Files) -> Result<TableReader> {
+        let table = self.table(id);
+        let closures = table.flushed_closures(files).await?.into();
+        Ok(TableReader { files: files.clone(), parts: table.flushed.clone(), closures, pending: None })
+    }
+
+    /// `None` if the branch has no such commit.
+    pub async fn time_of(&self, commit: CommitId, files: &Files) -> Result<Option<Timestamp>> {
+        if commit.0 > self.manifest.commit {
+            return Ok(self.commits.time_of(commit));
+        }
+        let key = Keys::of(&[Arc::new(Int64Array::from(vec![commit.0 as i64]))])?;
+        let flushed = self.open_flushed(COMMITS.id, files).await?;
+        let found = flushed.find(&COMMITS.fields[..1], &key.sorted(), Window::ALL).await?.pop();
+        let Some(found) = found else { return Ok(None) };
+        let row = found.read(COMMITS.fields[1..2].into()).await?.try_next().await?;
+        Ok(row.map(|row| Timestamp(row.column(0).as_primitive::<TimestampMicrosecondType>().value(0))))
     }
 }
 
 impl TableSnapshot {
-    fn apply(&mut self, change: &Change, stamp: &Arc<Stamp>) -> Result<()> {
-        self.tail.extend(Part::of_change(change, stamp)?.into_iter().map(Arc::new));
+    fn apply(&mut self, change: &Change, stamp: &Arc<Stamp>, pins: &Pins) -> Result<()> {
+        self.tail.extend(Part::of_change(change, stamp, pins)?.into_iter().map(Arc::new));
         let is_small = |part: &Part| {
             (part.row_count as usize) < SMALL_ROWS
                 && part.tail_rows().is_some_and(|rows| ipc::weight(rows) < SMALL_BYTES)
@@ -96,12 +173,14 @@ impl TableSnapshot {
             self.tail.splice(start.., [Arc::new(joined)]);
         }
         if !change.closures.is_empty() {
-            let closures = change.closures.iter().map(|closure| Closure::new(closure, stamp)).collect::<Result<_>>()?;
-            self.tail_closures.push(Arc::new(ClosureList::new(closures)));
+            let mut closures = Gathering::default();
+            change.closures.iter().try_for_each(|closure| closures.add(closure, stamp))?;
+            self.tail_closures.push(Arc::new(closures.finish()));
         }
-        while let Some(start) = crowd(&self.tail_closures, |list| list.closures.len()) {
-            let closures = self.tail_closures.drain(start..).flat_map(|list| list.closures.clone()).collect();
-            self.tail_closures.push(Arc::new(ClosureList::new(closures)));
+        while let Some(start) = crowd(&self.tail_closures, ClosureList::len) {
+            let mut closures = Gathering::default();
+            self.tail_closures.drain(start..).for_each(|list| closures.take(&list, None));
+            self.tail_closures.push(Arc::new(closures.finish()));
         }
         Ok(())
     }
@@ -110,13 +189,17 @@ impl TableSnapshot {
         self.flushed.iter().chain(&self.tail)
     }
 
-    pub async fn open(&self, files: &Files) -> Result<TableReader> {
-        let mut closures = Vec::with_capacity(self.closure_files.len() + self.tail_closures.len());
-        for file in self.closure_files.iter() {
-            closures.push(ClosureList::of_file(files, file).await?);
+    /// The id that the next row of the transaction has until its commit.
+    pub fn next_provisional(&self) -> u64 {
+        VersionId::PROVISIONAL + self.pending_rows
+    }
+
+    async fn flushed_closures(&self, files: &Files) -> Result<Vec<Arc<ClosureList>>> {
+        let mut lists = Vec::with_capacity(self.closure_files.len());
+        for (closures, _) in self.closure_files.iter() {
+            lists.push(ClosureList::of_file(files, closures).await?);
         }
-        closures.extend(self.tail_closures.iter().cloned());
-        Ok(TableReader { files: files.clone(), parts: self.parts().cloned().collect(), closures: closures.into() })
+        Ok(lists)
     }
 }
 

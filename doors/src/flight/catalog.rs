@@ -78,9 +78,10 @@ impl Calls<'_> {
             Command::CommandGetImportedKeys(_)
             | Command::CommandGetExportedKeys(_)
             | Command::CommandGetCrossReference(_) => Ok(no_foreign_keys()),
-            Command::CommandGetSqlInfo(request) => {
-                request.into_builder(&server_facts().build().map_err(refusal)?).build().map_err(refusal)
-            }
+            Command::CommandGetSqlInfo(request) => request
+                .into_builder(&server_facts(self.is_connected()).build().map_err(refusal)?)
+                .build()
+                .map_err(refusal),
             Command::CommandGetXdbcTypeInfo(request) => {
                 let mut types = XdbcTypeInfoDataBuilder::new();
                 for (name, data_type) in TYPES {
@@ -111,8 +112,11 @@ impl Calls<'_> {
             let kind = if matches!(relation, Relation::View(_)) { "VIEW" } else { "TABLE" };
             rows.append(&location.database, PUBLIC, name, kind, &schema).map_err(refusal)?;
         }
-        let (segments, _) = self.describe(self.reader.parse("SELECT * FROM system.segments")?.as_ref()).await?;
-        rows.append(&location.database, "system", "segments", "SYSTEM TABLE", &segments).map_err(refusal)?;
+        for name in quire_reader::SYSTEM_TABLES {
+            let (schema, _) =
+                self.describe(self.reader.parse(&format!("SELECT * FROM system.{name}"))?.as_ref()).await?;
+            rows.append(&location.database, "system", name, "SYSTEM TABLE", &schema).map_err(refusal)?;
+        }
         rows.build().map_err(refusal)
     }
 
@@ -155,7 +159,7 @@ fn no_foreign_keys() -> RecordBatch {
     RecordBatch::new_empty(Arc::new(Schema::new(side("pk").chain(side("fk")).chain(rest).collect::<Vec<_>>())))
 }
 
-fn server_facts() -> SqlInfoDataBuilder {
+fn server_facts(has_transactions: bool) -> SqlInfoDataBuilder {
     let mut facts = SqlInfoDataBuilder::new();
     facts.append(SqlInfo::FlightSqlServerName, "Quire");
     facts.append(SqlInfo::FlightSqlServerVersion, env!("CARGO_PKG_VERSION"));
@@ -163,10 +167,12 @@ fn server_facts() -> SqlInfoDataBuilder {
     facts.append(SqlInfo::FlightSqlServerReadOnly, false);
     facts.append(SqlInfo::FlightSqlServerSql, true);
     facts.append(SqlInfo::FlightSqlServerSubstrait, false);
-    facts.append(SqlInfo::FlightSqlServerTransaction, SqlSupportedTransaction::None as i32);
+    let transactions =
+        if has_transactions { SqlSupportedTransaction::Savepoint } else { SqlSupportedTransaction::None };
+    facts.append(SqlInfo::FlightSqlServerTransaction, transactions as i32);
     facts.append(SqlInfo::FlightSqlServerCancel, true);
     facts.append(SqlInfo::FlightSqlServerBulkIngestion, true);
-    facts.append(SqlInfo::FlightSqlServerIngestTransactionsSupported, false);
+    facts.append(SqlInfo::FlightSqlServerIngestTransactionsSupported, has_transactions);
     facts.append(SqlInfo::SqlIdentifierQuoteChar, "\"");
     facts
 }

@@ -4,6 +4,7 @@ mod catalog;
 mod service;
 mod sessions;
 mod statements;
+mod transactions;
 mod uploads;
 
 use std::sync::Arc;

@@ -6,9 +6,10 @@ use arrow_flight::encode::FlightDataEncoderBuilder;
 use arrow_flight::error::FlightError;
 use arrow_flight::flight_service_server::FlightService;
 use arrow_flight::sql::{
-    ActionCancelQueryRequest, ActionCancelQueryResult, ActionClosePreparedStatementRequest,
-    ActionCreatePreparedStatementRequest, ActionCreatePreparedStatementResult, Any, Command,
-    DoPutPreparedStatementResult, DoPutUpdateResult, ProstMessageExt, TicketStatementQuery,
+    ActionBeginSavepointRequest, ActionBeginSavepointResult, ActionBeginTransactionResult, ActionCancelQueryRequest,
+    ActionCancelQueryResult, ActionClosePreparedStatementRequest, ActionCreatePreparedStatementRequest,
+    ActionCreatePreparedStatementResult, Any, Command, DoPutPreparedStatementResult, DoPutUpdateResult,
+    ProstMessageExt, TicketStatementQuery,
 };
 use arrow_flight::{
     Action, ActionType, CancelFlightInfoRequest, CancelFlightInfoResult, CancelStatus, Criteria, Empty, FlightData,
@@ -30,8 +31,17 @@ use super::{Flight, refusal, status, uploads};
 type Reply<T> = Result<Response<T>, Status>;
 type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
-const ACTIONS: [&str; 5] =
-    ["CreatePreparedStatement", "ClosePreparedStatement", "CancelFlightInfo", "CancelQuery", "CloseSession"];
+const ACTIONS: [&str; 9] = [
+    "CreatePreparedStatement",
+    "ClosePreparedStatement",
+    "CancelFlightInfo",
+    "CancelQuery",
+    "CloseSession",
+    "BeginTransaction",
+    "EndTransaction",
+    "BeginSavepoint",
+    "EndSavepoint",
+];
 
 pub(super) fn decoded<M: Message + Default>(bytes: Bytes) -> Result<M> {
     M::decode(bytes).map_err(|cause| error!(Protocol, "a malformed message: {cause}"))
@@ -137,12 +147,13 @@ impl Calls<'_> {
         Ok(match action.r#type.as_str() {
             "CreatePreparedStatement" => {
                 let request: ActionCreatePreparedStatementRequest = unpacked(action.body)?;
-                let statement = self.parsed(&request.query, request.transaction_id)?.statement;
-                let (result, parameters) = self.describe(&statement).await?;
+                let bound = self.parsed(&request.query, request.transaction_id)?;
+                let (result, parameters) =
+                    self.describe(&bound.statement).await.inspect_err(|_| self.refused(bound.names_transaction))?;
                 let prepared = ActionCreatePreparedStatementResult {
                     dataset_schema: schema_bytes(&result)?,
                     parameter_schema: schema_bytes(&parameters)?,
-                    prepared_statement_handle: self.prepare(statement)?,
+                    prepared_statement_handle: self.prepare(bound)?,
                 };
                 prepared.as_any().encode_to_vec()
             }
@@ -159,6 +170,17 @@ impl Calls<'_> {
                 // The older call numbers its outcomes as the newer one does.
                 ActionCancelQueryResult { result: self.cancel_all(info)?.into() }.as_any().encode_to_vec()
             }
+            "BeginTransaction" => {
+                ActionBeginTransactionResult { transaction_id: self.begin().await? }.as_any().encode_to_vec()
+            }
+            "EndTransaction" => self.end(unpacked(action.body)?).await.map(|()| Vec::new())?,
+            "BeginSavepoint" => {
+                let transaction = unpacked::<ActionBeginSavepointRequest>(action.body)?.transaction_id;
+                ActionBeginSavepointResult { savepoint_id: self.begin_savepoint(transaction).await? }
+                    .as_any()
+                    .encode_to_vec()
+            }
+            "EndSavepoint" => self.end_savepoint(unpacked(action.body)?).await.map(|()| Vec::new())?,
             "CloseSession" => {
                 self.caller.token.iter().for_each(|token| door.sessions.close(token));
                 // `CloseSessionResult` with the status `CLOSED`, which arrow-flight has no type for.

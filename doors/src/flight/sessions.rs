@@ -28,6 +28,8 @@ pub(super) struct Sessions(Mutex<HashMap<String, (Arc<Session>, Instant)>>);
 
 pub(super) struct Session {
     pub connection: Connection,
+    /// The number of the last transaction that `BeginTransaction` began.
+    pub begun_by_call: Mutex<Option<u64>>,
     held: Mutex<Held>,
 }
 
@@ -43,6 +45,8 @@ struct Held {
 pub(super) struct Bound {
     pub statement: Arc<Parsed>,
     pub parameters: Option<RecordBatch>,
+    /// Whether it came with a transaction's id. A prepared one then runs in whichever transaction is open.
+    pub names_transaction: bool,
 }
 
 #[derive(Clone)]
@@ -120,17 +124,17 @@ fn settings(headers: &HeaderMap) -> Result<Vec<(String, String)>> {
 
 impl Session {
     fn new(connection: Connection) -> Arc<Self> {
-        Arc::new(Self { connection, held: Mutex::default() })
+        Arc::new(Self { connection, begun_by_call: Mutex::default(), held: Mutex::default() })
     }
 
-    pub fn prepare(&self, statement: Arc<Parsed>) -> Result<u64> {
+    pub fn prepare(&self, bound: Bound) -> Result<u64> {
         let mut held = self.held.lock();
         if held.prepared.len() >= MAX_PREPARED {
             refuse!(Limit, "a connection holds at most {MAX_PREPARED} prepared statements; close some");
         }
         held.last_id += 1;
         let id = held.last_id;
-        held.prepared.insert(id, Bound { statement, parameters: None });
+        held.prepared.insert(id, bound);
         Ok(id)
     }
 

@@ -3,8 +3,6 @@
 //! With a token, a handle names something that the connection holds. Without one it carries everything, so that the
 //! next call works on any reader.
 
-use std::sync::Arc;
-
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use arrow_flight::sql::Command;
@@ -34,21 +32,31 @@ fn kind(handle: Bytes) -> Result<Option<Kind>> {
     Ok(decoded::<FlightHandle>(handle)?.kind)
 }
 
-fn carrying(Bound { statement, parameters }: Bound) -> Result<Bytes> {
+fn carrying(Bound { statement, parameters, .. }: Bound) -> Result<Bytes> {
     let parameters = parameters.map(|rows| ipc::encode(&rows.schema(), &[rows])).transpose()?.unwrap_or_default();
     Ok(handle(Kind::Statement(FlightStatement { sql: statement.text.clone(), parameters })))
 }
 
 impl Calls<'_> {
-    fn is_connected(&self) -> bool {
+    pub fn is_connected(&self) -> bool {
         self.caller.token.is_some()
     }
 
     pub fn parsed(&self, text: &str, transaction: Option<Bytes>) -> Result<Bound> {
-        if transaction.is_some_and(|id| !id.is_empty()) {
-            refuse!(NotSupported, "transactions are not supported yet");
+        let names_transaction = self.is_in(transaction)?;
+        let statement = self.reader.parse(text).inspect_err(|_| self.refused(names_transaction))?;
+        Ok(Bound { statement, parameters: None, names_transaction })
+    }
+
+    fn stands_alone(&self, names_transaction: bool) -> bool {
+        !names_transaction && self.is_named_only()
+    }
+
+    /// A statement that is refused before it runs fails its transaction too.
+    pub fn refused(&self, names_transaction: bool) {
+        if !self.stands_alone(names_transaction) {
+            self.caller.session.connection.fail();
         }
-        Ok(Bound { statement: self.reader.parse(text)?, parameters: None })
     }
 
     /// The statement that the command runs, or the command itself if it runs none.
@@ -64,10 +72,10 @@ impl Calls<'_> {
         self.reader.describe(&self.caller.session.connection, statement, &self.caller.settings).await
     }
 
-    pub fn prepare(&self, statement: Arc<Parsed>) -> Result<Bytes> {
+    pub fn prepare(&self, bound: Bound) -> Result<Bytes> {
         match self.is_connected() {
-            true => Ok(handle(Kind::Held(self.caller.session.prepare(statement)?))),
-            false => carrying(Bound { statement, parameters: None }),
+            true => Ok(handle(Kind::Held(self.caller.session.prepare(bound)?))),
+            false => carrying(bound),
         }
     }
 
@@ -101,7 +109,7 @@ impl Calls<'_> {
 
     async fn execute(
         &self,
-        Bound { statement, parameters }: Bound,
+        Bound { statement, parameters, names_transaction }: Bound,
         rows: Option<Rows>,
         cancel: CancellationToken,
     ) -> Result<Outcome> {
@@ -111,7 +119,11 @@ impl Calls<'_> {
                 "without a handshake a setting would not outlast this call; send an x-quire-… header"
             );
         }
-        let request = Request { statement, parameters, rows, settings: self.caller.settings.clone(), cancel };
+        if !self.is_connected() && matches!(statement.statement, Statement::Transaction(_)) {
+            refuse!(NotSupported, "without a handshake there is no connection to hold a transaction");
+        }
+        let (settings, stands_alone) = (self.caller.settings.clone(), self.stands_alone(names_transaction));
+        let request = Request { statement, parameters, rows, settings, stands_alone, cancel };
         self.reader.execute(&self.caller.session.connection, request).await
     }
 

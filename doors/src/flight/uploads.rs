@@ -59,9 +59,11 @@ pub(super) async fn parameters(rows: Option<Rows>) -> Result<Option<RecordBatch>
 
 /// The statement that an ingest is, and the caller as that statement needs it.
 pub(super) fn ingest<'a>(calls: &Calls<'a>, ingest: CommandStatementIngest) -> Result<(Calls<'a>, Bound)> {
-    if ingest.temporary || ingest.transaction_id.is_some_and(|id| !id.is_empty()) {
-        refuse!(NotSupported, "temporary tables and transactions are not supported yet");
+    if ingest.temporary {
+        refuse!(NotSupported, "temporary tables are not supported");
     }
+    // ADBC sends an ingest with no id even inside a transaction, and its user expects a rollback to undo it.
+    calls.is_in(ingest.transaction_id)?;
     if let Some(schema) = ingest.schema.filter(|schema| !["", "public"].contains(&schema.as_str())) {
         refuse!(UnknownTable, "schema {} takes no tables; they are in public", shown(&schema));
     }
@@ -81,7 +83,7 @@ pub(super) fn ingest<'a>(calls: &Calls<'a>, ingest: CommandStatementIngest) -> R
             _ => refuse!(UnknownObject, "there is no ingest option {}", shown(&name)),
         }
     }
-    let text = format!("COPY {} FROM STDIN", quoted(&fill.table));
-    let statement = Arc::new(Parsed { text, statement: Statement::Fill(fill), parameters: Vec::new() });
-    Ok((calls.in_database(ingest.catalog.as_deref())?, Bound { statement, parameters: None }))
+    let text = format!("COPY {} FROM STDIN{}", quoted(&fill.table), if fill.upserts { " WITH (UPSERT)" } else { "" });
+    let statement = Arc::new(Parsed::of(text, Statement::Fill(fill)));
+    Ok((calls.in_database(ingest.catalog.as_deref())?, Bound { statement, parameters: None, names_transaction: true }))
 }

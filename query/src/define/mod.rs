@@ -1,5 +1,6 @@
 //! Turns a definition into a change of the catalog, after checking it against the catalog and the rows.
 
+mod branch;
 mod table;
 mod view;
 
@@ -10,15 +11,24 @@ use quire_model::names::{self, shown};
 use quire_model::{Code, Error, Result, Table, TableId, error, refuse};
 use quire_proto::Entry;
 use quire_proto::entry::Kind;
+use quire_store::{Snapshot, Staging};
 
 use crate::Scope;
 use crate::syntax::{Alteration, Definition};
 
 /// What to take out of the catalog, and then to put in. Both are empty if there is nothing to do.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Proposal {
     pub drop: Vec<Entry>,
     pub put: Vec<Entry>,
+    /// Keeps the files that a new branch refers to, until it is defined.
+    pub files: Option<(Staging, Snapshot)>,
+}
+
+impl Proposal {
+    pub fn of(drop: Vec<Entry>, put: Vec<Entry>) -> Self {
+        Self { drop, put, files: None }
+    }
 }
 
 /// The table whose rows must stand still from before the scope's snapshot until the definition is made.
@@ -36,7 +46,15 @@ pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal>
             }
             names::check(name)?;
             let main = (*level == Level::Database).then(|| Level::Branch.entry(id, id + 1, MAIN));
-            Ok(Proposal { drop: Vec::new(), put: [level.entry(parent, id, name)].into_iter().chain(main).collect() })
+            Ok(Proposal::of(Vec::new(), [level.entry(parent, id, name)].into_iter().chain(main).collect()))
+        }
+        Definition::Branch { name, source, if_not_exists } => {
+            let database = parent_of(scope, Level::Branch)?;
+            if catalog.child(Level::Branch, database, name).is_ok() {
+                return unless(*if_not_exists, exists("branch", name));
+            }
+            names::check(name)?;
+            branch::define(scope, database, name, source.as_deref()).await
         }
         Definition::DropContainer { level, name, if_exists } => {
             let parent = parent_of(scope, *level)?;
@@ -44,8 +62,11 @@ pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal>
                 Err(unknown) => return unless(*if_exists, unknown),
                 Ok(id) => id,
             };
-            let is_where_all_start =
-                name == DEFAULT && (*level == Level::Namespace || scope.settings.location.namespace == DEFAULT);
+            let is_where_all_start = match level {
+                Level::Namespace => name == DEFAULT,
+                Level::Database => name == DEFAULT && scope.settings.location.namespace == DEFAULT,
+                Level::Branch => name == MAIN,
+            };
             if is_where_all_start || catalog.locate(&scope.settings.location, *level) == Ok(id) {
                 refuse!(
                     InUse,
@@ -54,7 +75,7 @@ pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal>
                     shown(name)
                 );
             }
-            Ok(Proposal { drop: vec![level.entry(parent, id, name)], put: Vec::new() })
+            Ok(Proposal::of(vec![level.entry(parent, id, name)], Vec::new()))
         }
         Definition::Table { name, is_collection, parts, if_not_exists } => match free_name(scope, name) {
             Err(taken) if taken.code == Code::Exists => unless(*if_not_exists, taken),
@@ -70,7 +91,7 @@ pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal>
                     (relation, _) => dropped.push(relation.id()),
                 }
             }
-            Ok(Proposal { drop: view::with_readers(scope, dropped, *cascade)?, put: Vec::new() })
+            Ok(Proposal::of(view::with_readers(scope, dropped, *cascade)?, Vec::new()))
         }
         Definition::Alter { table, alterations, if_exists } => match catalog.table(scope.branch()?.id, table) {
             Ok(table) => alter(scope, table, alterations).await,
@@ -98,10 +119,10 @@ pub fn new_table(scope: &Scope, table: &Table, replaces: bool) -> Result<Proposa
         Ok(old) if replaces => view::with_readers(scope, vec![old.id], false)?,
         _ => free_name(scope, &table.name).map(|()| Vec::new())?,
     };
-    Ok(Proposal {
+    Ok(Proposal::of(
         drop,
-        put: vec![catalog::entry(branch.0, scope.catalog.next_id, &table.name, Kind::Table(table.stored()))],
-    })
+        vec![catalog::entry(branch.0, scope.catalog.next_id, &table.name, Kind::Table(table.stored()))],
+    ))
 }
 
 async fn alter(scope: &Scope, old: &Arc<Table>, alterations: &[Alteration]) -> Result<Proposal> {
@@ -114,14 +135,14 @@ async fn alter(scope: &Scope, old: &Arc<Table>, alterations: &[Alteration]) -> R
     }
     let put = vec![catalog::entry(scope.branch()?.id.0, table.id.0, &table.name, Kind::Table(table.stored()))];
     view::check_readers(scope, &old.name, &table.name.clone(), Relation::Table(Arc::new(table)))?;
-    Ok(Proposal { drop: Vec::new(), put })
+    Ok(Proposal::of(Vec::new(), put))
 }
 
 fn parent_of(scope: &Scope, level: Level) -> Result<u64> {
-    if level == Level::Namespace {
-        Ok(CLUSTER)
-    } else {
-        scope.catalog.locate(&scope.settings.location, Level::Namespace)
+    match level {
+        Level::Namespace => Ok(CLUSTER),
+        Level::Database => scope.catalog.locate(&scope.settings.location, Level::Namespace),
+        Level::Branch => scope.catalog.locate(&scope.settings.location, Level::Database),
     }
 }
 

@@ -9,7 +9,7 @@ use datafusion::sql::sqlparser::ast::{Expr, visit_expressions_mut};
 use futures::TryStreamExt;
 use quire_model::convert::{Written, convert, json};
 use quire_model::names::{self, shown, suggestion};
-use quire_model::{Field, FieldId, Period, Result, Table, TableId, Type, ipc, refuse};
+use quire_model::{Field, FieldId, Period, Result, Table, TableId, Timestamp, Type, Window, ipc, refuse};
 use quire_proto::{Check, Index};
 use quire_store::{TableReader, check_unique, key_text};
 
@@ -22,7 +22,7 @@ const MAX_CONSTRAINTS: usize = 2_000;
 
 pub(super) async fn create(scope: &Scope, name: &str, is_collection: bool, parts: &[Alteration]) -> Result<Table> {
     let table = Table::new(TableId(0), name);
-    let mut editor = Editor { scope, rows: scope.open(&table).await?, table };
+    let mut editor = Editor { scope, rows: scope.open(&table).await?, present: scope.now, table };
     let mut constraints = Vec::new();
     for part in parts {
         match part {
@@ -52,7 +52,12 @@ pub(super) async fn create(scope: &Scope, name: &str, is_collection: bool, parts
 }
 
 pub(super) async fn alter(scope: &Scope, table: &Table, alterations: &[Alteration]) -> Result<Table> {
-    let mut editor = Editor { scope, rows: scope.open(table).await?, table: table.clone() };
+    let mut editor = Editor {
+        scope,
+        rows: scope.open(table).await?,
+        present: scope.branch()?.snapshot.present(),
+        table: table.clone(),
+    };
     for alteration in alterations {
         let fields_before = editor.table.fields.len();
         editor.apply(alteration).await?;
@@ -70,6 +75,7 @@ pub(super) async fn alter(scope: &Scope, table: &Table, alterations: &[Alteratio
 struct Editor<'a> {
     scope: &'a Scope,
     rows: TableReader,
+    present: Timestamp,
     table: Table,
 }
 
@@ -119,7 +125,16 @@ impl Editor<'_> {
     }
 
     fn window(&self) -> Period {
-        Period::since(self.scope.now)
+        Period::since(self.present)
+    }
+
+    /// From when a new constraint is known to hold. A table that is being created has no earlier rows.
+    fn since(&self) -> i64 {
+        if self.is_new() { 0 } else { self.scope.now.0 }
+    }
+
+    fn is_new(&self) -> bool {
+        self.table.id == TableId(0)
     }
 
     /// The first row, with these fields, at which `find` points.
@@ -128,7 +143,7 @@ impl Editor<'_> {
         fields: &[Field],
         find: impl Fn(&RecordBatch) -> Result<Option<usize>>,
     ) -> Result<Option<RecordBatch>> {
-        let mut rows = self.rows.scan(fields.into(), self.window());
+        let mut rows = self.rows.scan(fields.into(), Window::latest(self.window()));
         while let Some(batch) = rows.try_next().await? {
             if let Some(row) = find(&batch)? {
                 return Ok(Some(batch.slice(row, 1)));
@@ -149,7 +164,7 @@ impl Editor<'_> {
                 shown(&field.name)
             );
         }
-        let backfill = backfill.filter(|_| !differs_by_row && !self.rows.parts.is_empty());
+        let backfill = backfill.filter(|_| !differs_by_row && !self.is_new());
         self.table.add_field(Field { backfill, not_null: false, ..field.clone() })?;
         if field.not_null { self.set_not_null(&field.name, true).await } else { Ok(()) }
     }
@@ -200,7 +215,10 @@ impl Editor<'_> {
         if not_null && !field.not_null && self.first_row(&[field], has_null).await?.is_some() {
             refuse!(Null, "field {} of table {} is NULL in some rows", shown(name), shown(&self.table.name));
         }
-        self.field(name)?.not_null = not_null;
+        let (since, field) = (self.since(), self.field(name)?);
+        if field.not_null != not_null {
+            (field.not_null, field.not_null_since) = (not_null, since);
+        }
         Ok(())
     }
 
@@ -243,7 +261,12 @@ impl Editor<'_> {
         if let Some(row) = self.first_row(&fields, fails).await? {
             refuse!(CheckFailed, "the row with {} fails check {}", key_text(&fields, row.columns(), 0), shown(&name));
         }
-        self.table.checks.push(Check { name, condition: condition.into(), fields: FieldId::stored(&ids) });
+        self.table.checks.push(Check {
+            name,
+            condition: condition.into(),
+            fields: FieldId::stored(&ids),
+            since: self.since(),
+        });
         Ok(())
     }
 
@@ -268,7 +291,7 @@ impl Editor<'_> {
         if unique {
             check_unique(&self.rows, &fields, self.window()).await?;
         }
-        self.table.indexes.push(Index { name, fields: FieldId::stored(&ids), unique, primary });
+        self.table.indexes.push(Index { name, fields: FieldId::stored(&ids), unique, primary, since: self.since() });
         Ok(())
     }
 }

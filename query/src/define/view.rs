@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::Query;
 use quire_model::catalog::{self, Relation, View};
 use quire_model::names::{quoted, shown};
 use quire_model::{Result, TableId, error, refuse};
@@ -13,13 +12,13 @@ use super::{Proposal, entry_of, free_name};
 use crate::Scope;
 use crate::output::shown_name;
 use crate::plan::Planner;
-use crate::syntax::{IfExists, stored_query, text_to_store};
+use crate::syntax::{IfExists, stored_query};
 
 pub(super) fn define(
     scope: &Scope,
     name: &str,
     names: &[String],
-    query: &Query,
+    query: &str,
     if_exists: IfExists,
 ) -> Result<Proposal> {
     let branch = scope.branch()?.id;
@@ -28,7 +27,7 @@ pub(super) fn define(
         (Some(Relation::View(old)), IfExists::Replace) => old.id,
         _ => free_name(scope, name).map(|()| TableId(scope.catalog.next_id))?,
     };
-    let mut text = text_to_store(Box::new(query.clone()), stored_query)?;
+    let mut text = query.to_owned();
     if !names.is_empty() {
         let names: Vec<_> = names.iter().map(|name| quoted(name)).collect();
         text = format!("SELECT * FROM ({text}) AS {} ({})", quoted(name), names.join(", "));
@@ -43,7 +42,7 @@ pub(super) fn define(
         quire_proto::View { query: text, columns, reads: planner.named.take().into_iter().map(|id| id.0).collect() };
     let put = vec![catalog::entry(branch.0, id.0, name, Kind::View(stored.clone()))];
     check_readers(scope, name, name, Relation::View(Arc::new(View { id, name: name.into(), stored })))?;
-    Ok(Proposal { drop: Vec::new(), put })
+    Ok(Proposal::of(Vec::new(), put))
 }
 
 /// The views that read any of these relations, directly or through each other, and are not among them.

@@ -1,6 +1,5 @@
 //! Answers DataFusion's planner when it asks for a table, a function or a type.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
@@ -8,59 +7,74 @@ use datafusion::catalog::TableFunctionArgs;
 use datafusion::common::{DFSchema, Result as Planned, TableReference};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::cte_worktable::CteWorkTable;
-use datafusion::datasource::{MemTable, ViewTable, provider_as_source};
+use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
-
 use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, ScalarUDF, TableSource, WindowUDF};
-
 use datafusion::sql::sqlparser::ast;
 use quire_model::catalog::Relation;
 use quire_model::names::{shown, suggestion};
-use quire_model::{Period, Result, Type, error, refuse};
+use quire_model::{Result, Type, error, refuse};
 
 use super::relations::Keyed;
+use super::rewrite::{Rewritten, TIMED_SCHEMA};
 use super::{Planner, TARGET_SCHEMA, expressions, functions};
-use crate::errors::{Refused, carried};
-use crate::info::system_table;
+use crate::errors::carried;
 use crate::scan::TableScan;
+use crate::system;
+use crate::when::When;
 
 pub(super) struct Context<'a> {
     planner: &'a Planner<'a>,
-    /// The hidden fields that the text mentions. Tables show no others.
-    hidden: BTreeSet<String>,
+    rewritten: Rewritten,
 }
 
 impl<'a> Context<'a> {
-    pub fn new(planner: &'a Planner<'a>, hidden: BTreeSet<String>) -> Self {
-        Self { planner, hidden }
+    pub fn new(planner: &'a Planner<'a>, rewritten: Rewritten) -> Self {
+        Self { planner, rewritten }
     }
 
     fn table(&self, name: &TableReference) -> Result<Arc<dyn TableSource>> {
-        let scope = self.planner.scope;
-        let is_here = name.catalog().is_none_or(|database| database == scope.settings.location.database);
-        let window = match name.schema() {
-            None | Some("public") if is_here => Period::at(scope.now),
-            Some(TARGET_SCHEMA) => Period::since(scope.now.next()),
-            Some("system") if is_here => {
-                let rows = system_table(scope, name.table())?;
-                return Ok(provider_as_source(Arc::new(MemTable::try_new(rows.schema(), vec![vec![rows]]).refused()?)));
-            }
-            _ => refuse!(UnknownTable, "table {} does not exist", shown(&name.to_string())),
+        let (scope, hidden) = (self.planner.scope, &self.rewritten.hidden);
+        let timed = name.schema().filter(|schema| *schema == TIMED_SCHEMA);
+        let (path, clauses) = match timed.and_then(|_| self.rewritten.timed.get(name.table().parse::<usize>().ok()?)) {
+            Some((path, clauses)) => (path.clone(), clauses.as_slice()),
+            None => (name.to_vec(), [].as_slice()),
         };
-        let relation = scope.catalog.relation(scope.branch()?.id, name.table())?;
+        let parts: Vec<_> = path.iter().map(String::as_str).collect();
+        let name = match parts
+            .strip_prefix(&[scope.settings.location.database.as_str()])
+            .filter(|rest| rest.len() == 2)
+            .unwrap_or(&parts)
+        {
+            [name] | ["public", name] => *name,
+            ["system", name] if clauses.is_empty() => return system::table(scope, name).map(provider_as_source),
+            ["system", _] => refuse!(NotSupported, "the tables of schema system have only the present"),
+            [TARGET_SCHEMA, name] => {
+                let table = scope.catalog.table(scope.branch()?.id, name)?;
+                return Ok(provider_as_source(Arc::new(TableScan::for_write(
+                    scope,
+                    table,
+                    hidden,
+                    self.planner.portion,
+                ))));
+            }
+            _ => refuse!(UnknownTable, "table {} does not exist", shown(&path.join("."))),
+        };
+        let relation = scope.catalog.relation(scope.branch()?.id, name)?;
         if self.planner.view_depth.get() == 0 {
             self.planner.named.borrow_mut().insert(relation.id());
         }
+        let when = self.planner.view_times.get().map_or_else(|| When::of_statement(scope), Ok)?.with(scope, clauses)?;
         Ok(match relation {
             Relation::Table(table) => {
-                let scan = TableScan::new(scope, table, &self.hidden, window);
+                let scan = TableScan::new(scope, table, hidden, when);
                 match (scan.unique_places(), provider_as_source(Arc::new(scan))) {
                     (Some(key), scan) => Arc::new(Keyed::new(scan, key)),
                     (None, scan) => scan,
                 }
             }
             Relation::View(view) => {
-                provider_as_source(Arc::new(ViewTable::new(self.planner.unfinished_view(view)?, None)))
+                provider_as_source(Arc::new(ViewTable::new(self.planner.unfinished_view(view, when)?, None)))
             }
         })
     }

@@ -33,8 +33,8 @@ use futures::{StreamExt, TryStreamExt};
 pub(crate) use output_names::name_items;
 use quire_model::catalog::View;
 use quire_model::names::shown;
-use quire_model::{Result, TableId, error, limits, refuse};
-pub(crate) use rewrite::{TARGET_SCHEMA, hidden_fields, select};
+use quire_model::{Period, Result, TableId, error, limits, refuse};
+pub(crate) use rewrite::{TARGET_SCHEMA, hidden_fields, select, table_alias};
 pub(crate) use slot::Slot;
 pub(crate) use yielding::YieldingJoins;
 
@@ -42,6 +42,7 @@ use self::context::Context;
 use crate::errors::{Refused, refusal};
 use crate::output::{client_field, client_schema};
 use crate::syntax::{Select, stored_query};
+use crate::when::When;
 use crate::{Rows, Scope};
 
 /// Views and `WITH` queries are copied into each place that uses them, so a short text can ask for a huge plan.
@@ -89,7 +90,7 @@ pub(crate) async fn run(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
 }
 
 /// An expression over the columns of a batch, with no subquery.
-pub(crate) struct Formula(Arc<dyn PhysicalExpr>);
+pub(crate) struct Formula(pub Arc<dyn PhysicalExpr>);
 
 impl Formula {
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
@@ -101,13 +102,18 @@ pub(crate) struct Planner<'a> {
     scope: &'a Scope,
     /// The tables and views that the text itself names.
     pub named: RefCell<BTreeSet<TableId>>,
-    views: RefCell<HashMap<TableId, LogicalPlan>>,
+    views: RefCell<HashMap<(TableId, When), LogicalPlan>>,
+    /// The times at which the view that is being planned is read.
+    view_times: Cell<Option<When>>,
+    /// The valid time in which a write reads its own table.
+    pub portion: Period,
     view_depth: Cell<usize>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(scope: &'a Scope) -> Self {
-        Self { scope, named: RefCell::default(), views: RefCell::default(), view_depth: Cell::new(0) }
+        let (named, views, view_times, view_depth) = Default::default();
+        Self { scope, named, views, view_times, view_depth, portion: Period::since(scope.now.next()) }
     }
 
     fn select(&self, select: &Select) -> Result<LogicalPlan> {
@@ -161,11 +167,11 @@ impl<'a> Planner<'a> {
 
     /// The view's query, cut down to the columns that it had when it was defined.
     pub fn view(&self, view: &View) -> Result<LogicalPlan> {
-        analyzed(self.scope, self.finish(self.unfinished_view(view)?)?)
+        analyzed(self.scope, self.finish(self.unfinished_view(view, When::default())?)?)
     }
 
-    fn unfinished_view(&self, view: &View) -> Result<LogicalPlan> {
-        if let Some(plan) = self.views.borrow().get(&view.id) {
+    fn unfinished_view(&self, view: &View, when: When) -> Result<LogicalPlan> {
+        if let Some(plan) = self.views.borrow().get(&(view.id, when)) {
             return Ok(plan.clone());
         }
         if self.view_depth.replace(self.view_depth.get() + 1) >= limits::NESTING {
@@ -176,7 +182,9 @@ impl<'a> Planner<'a> {
                 limits::NESTING
             );
         }
+        let outer_times = self.view_times.replace(Some(when));
         let plan = self.unfinished(stored_query(&view.stored.query)?)?;
+        self.view_times.set(outer_times);
         self.view_depth.set(self.view_depth.get() - 1);
         let column = |name: &String| {
             let found = plan.schema().iter().find(|(_, field)| crate::output::shown_name(field.name()) == name);
@@ -185,7 +193,7 @@ impl<'a> Planner<'a> {
         };
         let columns = view.stored.columns.iter().map(column).collect::<Result<Vec<_>>>()?;
         let plan = LogicalPlanBuilder::from(plan).project(columns).and_then(LogicalPlanBuilder::build).refused()?;
-        self.views.borrow_mut().insert(view.id, plan.clone());
+        self.views.borrow_mut().insert((view.id, when), plan.clone());
         Ok(plan)
     }
 }

@@ -19,7 +19,7 @@ const COLUMNS: [(&str, SystemField); 5] = [
 /// `plain` is the plan of the query as it is.
 pub(super) fn append(scope: &Scope, mut query: Box<Query>, plain: &LogicalPlan) -> Result<Box<Query>> {
     let is_table = |table: &TableFactor| {
-        let (TableFactor::Table { name, args: None, .. }, Ok(branch)) = (table, &scope.branch) else { return false };
+        let (TableFactor::Table { name, .. }, Ok(branch)) = (table, &scope.branch) else { return false };
         name_parts(name)
             .last()
             .is_some_and(|name| matches!(scope.catalog.find(branch.id, name), Some(Relation::Table(_))))

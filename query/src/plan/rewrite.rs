@@ -9,15 +9,16 @@ use datafusion::sql::sqlparser::ast::{
     WildcardAdditionalOptions,
 };
 use quire_model::catalog::Relation;
-use quire_model::{Error, Field, Result, SystemField, limits, refuse};
+use quire_model::{Error, Field, Result, SystemField, error, limits, refuse};
 
 use super::output_names;
 use super::spellings::{Copies, respell};
 use crate::Scope;
-use crate::syntax::{identifier, name_of, name_parts, stored_query};
+use crate::syntax::{Axis, Span, clauses, identifier, name_of, name_parts, stored_query};
 
-/// The schema in which a write reads its own table: every fragment from the commit on, with its version's id.
+/// The schema in which a write reads its own table: every fragment in its portion of valid time, with its version's id.
 pub(crate) const TARGET_SCHEMA: &str = "\u{1f}target";
+pub(super) const TIMED_SCHEMA: &str = "\u{1f}timed";
 const MAX_TABLES_IN_FROM: usize = 64;
 /// A write selects every field, and some more.
 const MAX_OUTPUTS: usize = 2 * limits::FIELDS;
@@ -29,6 +30,10 @@ pub(crate) fn select(items: Vec<SelectItem>, from: Vec<TableWithJoins>, conditio
         (select.projection, select.from, select.selection) = (items, from, condition);
     }
     Ok(query)
+}
+
+pub(crate) fn table_alias(name: &str) -> ast::TableAlias {
+    ast::TableAlias { explicit: true, name: identifier(name), columns: Vec::new(), at: None }
 }
 
 /// The names of the hidden fields that the tree mentions.
@@ -46,19 +51,30 @@ pub(crate) fn hidden_fields(node: &mut impl VisitMut) -> BTreeSet<String> {
     names
 }
 
-/// Returns the hidden fields that tables must show for the tree to be planned.
-pub(super) fn rewrite(scope: &Scope, node: &mut impl VisitMut) -> Result<BTreeSet<String>> {
-    let mut rewriter =
-        Rewriter { scope, hidden: hidden_fields(node), named_queries: Vec::new(), copies: Copies::default() };
+/// The parts of a name, and its clauses of time.
+type TimedTable = (Vec<String>, Vec<(Axis, Span)>);
+
+/// What the planner must know of a rewritten tree.
+pub(super) struct Rewritten {
+    /// The hidden fields that the text mentions. Tables show no others.
+    pub hidden: BTreeSet<String>,
+    /// The names and clauses of the tables that have clauses of time. Each is now its place here, in [`TIMED_SCHEMA`].
+    pub timed: Vec<TimedTable>,
+}
+
+pub(super) fn rewrite(scope: &Scope, node: &mut impl VisitMut) -> Result<Rewritten> {
+    let (timed, named_queries, copies) = Default::default();
+    let mut rewriter = Rewriter { scope, hidden: hidden_fields(node), timed, named_queries, copies };
     match node.visit(&mut rewriter) {
         ControlFlow::Break(refusal) => Err(refusal),
-        ControlFlow::Continue(()) => Ok(rewriter.hidden),
+        ControlFlow::Continue(()) => Ok(Rewritten { hidden: rewriter.hidden, timed: rewriter.timed }),
     }
 }
 
 struct Rewriter<'a> {
     scope: &'a Scope,
     hidden: BTreeSet<String>,
+    timed: Vec<TimedTable>,
     /// The names that `WITH` gives, for each query around the one being visited.
     named_queries: Vec<Vec<String>>,
     copies: Copies,
@@ -86,12 +102,32 @@ impl VisitorMut for Rewriter<'_> {
         ControlFlow::Continue(())
     }
 
+    fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        let TableFactor::Table { name, alias, args, .. } = table else { return ControlFlow::Continue(()) };
+        let Some(clauses) = args.as_ref().and_then(clauses) else { return ControlFlow::Continue(()) };
+        let path = name_parts(name);
+        if self.is_named_query(&path) {
+            return ControlFlow::Break(error!(
+                NotSupported,
+                "a WITH query takes no time; give it to the tables inside"
+            ));
+        }
+        alias.get_or_insert_with(|| table_alias(path.last().map_or("", String::as_str)));
+        (*name, *args) = (vec![identifier(TIMED_SCHEMA), identifier(&self.timed.len().to_string())].into(), None);
+        self.timed.push((path, clauses));
+        ControlFlow::Continue(())
+    }
+
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         flow(respell(expr, &mut self.copies))
     }
 }
 
 impl Rewriter<'_> {
+    fn is_named_query(&self, path: &[String]) -> bool {
+        matches!(path, [name] if self.named_queries.iter().flatten().any(|named| named == name))
+    }
+
     fn body(&self, body: &mut SetExpr) -> Result<()> {
         match body {
             SetExpr::Select(select) if select.into.is_some() => {
@@ -187,16 +223,17 @@ impl Rewriter<'_> {
             TableFactor::NestedJoin { table_with_joins, alias: None } => {
                 return self.sources(table_with_joins, sources);
             }
-            TableFactor::Table { name, alias, args, .. } => {
-                (alias.as_ref(), if args.is_none() { name_parts(name) } else { Vec::new() })
-            }
+            TableFactor::Table { name, alias, args, .. } => (
+                alias.as_ref(),
+                if args.as_ref().is_none_or(|args| clauses(args).is_some()) { name_parts(name) } else { Vec::new() },
+            ),
             TableFactor::Derived { alias, .. }
             | TableFactor::UNNEST { alias, .. }
             | TableFactor::NestedJoin { alias, .. } => (alias.as_ref(), Vec::new()),
             _ => (None, Vec::new()),
         };
         let stored = match path.as_slice() {
-            [name] if self.named_queries.iter().flatten().any(|named| named == name) => None,
+            path if self.is_named_query(path) => None,
             [.., schema, _] if schema == "system" => None,
             path => path
                 .last()

@@ -5,7 +5,7 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use quire_index::Keys;
 use quire_model::Field;
 
-use crate::scope::MAX_FOOTPRINT_KEYS;
+use crate::reads::MAX_FOOTPRINT_KEYS;
 
 /// Every key that can pass all the filters, if they give each key field a few values.
 pub(super) fn named_by(filters: &[Expr], key_fields: &[Field]) -> Option<Keys> {

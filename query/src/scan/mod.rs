@@ -11,24 +11,28 @@ use std::sync::Arc;
 use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::Result as Planned;
+use datafusion::common::{DFSchema, Result as Planned};
 use datafusion::datasource::source::DataSourceExec;
+use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use quire_model::{Field, Period, Result, SystemField, Table};
+use quire_model::{Field, Period, Result, SystemField, Table, internal};
 use quire_store::Allowed;
 
 use self::pruning::{Bounds, Pruner};
 use self::source::Source;
 use crate::Scope;
 use crate::errors::carried;
+use crate::plan::{Formula, has_subquery};
+use crate::reads::Filter;
+use crate::when::When;
 
 pub(crate) struct TableScan {
     scope: Scope,
     table: Arc<Table>,
     fields: Vec<Field>,
     schema: SchemaRef,
-    window: Period,
+    when: When,
 }
 
 /// The table's visible fields, then the hidden ones among `hidden`.
@@ -39,41 +43,79 @@ pub(crate) fn shown_fields(table: &Table, hidden: &BTreeSet<String>) -> Vec<Fiel
 }
 
 impl TableScan {
-    pub fn new(scope: &Scope, table: &Arc<Table>, hidden: &BTreeSet<String>, window: Period) -> Self {
+    pub fn new(scope: &Scope, table: &Arc<Table>, hidden: &BTreeSet<String>, when: When) -> Self {
         let mut fields = shown_fields(table, hidden);
-        // Only a write reads beyond an instant, and only a write may know versions.
-        fields.retain(|field| field.id != SystemField::Version.id() || window != Period::at(window.from));
+        fields.retain(|field| field.id != SystemField::Version.id());
+        Self::with_fields(scope, table, fields, when)
+    }
+
+    /// Only a write may know the ids of versions.
+    pub fn for_write(scope: &Scope, table: &Arc<Table>, hidden: &BTreeSet<String>, portion: Period) -> Self {
+        Self::with_fields(scope, table, shown_fields(table, hidden), When::valid(portion))
+    }
+
+    fn with_fields(scope: &Scope, table: &Arc<Table>, mut fields: Vec<Field>, when: When) -> Self {
+        // The past may be older than a constraint.
+        fields.iter_mut().for_each(|field| {
+            field.not_null &=
+                field.not_null_since == 0 || (when == When::default() && field.not_null_since <= scope.now.0)
+        });
         let schema = Arc::new(Schema::new(fields.iter().map(Field::arrow).collect::<Vec<_>>()));
-        Self { scope: scope.clone(), table: table.clone(), fields, schema, window }
+        Self { scope: scope.clone(), table: table.clone(), fields, schema, when }
     }
 
     /// Where the key's fields are among the columns, if no two rows can share them.
     pub fn unique_places(&self) -> Option<Vec<usize>> {
         let places = self.table.key.iter().map(|id| self.fields.iter().position(|field| field.id == *id));
-        places.collect::<Option<_>>().filter(|_| self.window == Period::at(self.window.from))
+        places.collect::<Option<_>>().filter(|_| self.when.is_point())
+    }
+
+    /// The filters that can be asked of a version as it was written. Leaving one out only widens what was read.
+    fn lasting(&self, session: &dyn Session, filters: &[Expr]) -> Option<Filter> {
+        let is_cut = |name: &str| SystemField::named(name).is_some_and(SystemField::follows_closures);
+        let is_lasting = |filter: &&Expr| {
+            !filter.is_volatile()
+                && !has_subquery(filter)
+                && !filter.column_refs().iter().any(|column| is_cut(&column.name))
+        };
+        let condition = conjunction(filters.iter().filter(is_lasting).cloned())?;
+        let is_used = |field: &&Field| condition.column_refs().iter().any(|column| column.name == field.name);
+        let fields: Arc<[Field]> = self.fields.iter().filter(is_used).cloned().collect();
+        let columns: Vec<_> = fields.iter().map(|field| field.arrow().with_nullable(true)).collect();
+        let condition =
+            session.create_physical_expr(condition, &DFSchema::try_from(Schema::new(columns)).ok()?).ok()?;
+        Some(Filter { fields, condition: Formula(condition) })
     }
 
     async fn source(&self, session: &dyn Session, wanted: Arc<[Field]>, filters: &[Expr]) -> Result<Source> {
-        let (reader, mut bounds) = (self.scope.open(&self.table).await?, Bounds::new(&wanted));
+        let (scope, (window, snapshot)) = (&self.scope, self.when.resolve(&self.scope).await?);
+        let (reader, mut bounds) = (snapshot.open(self.table.id, &scope.engine.files).await?, Bounds::new(&wanted));
         let key_fields: Vec<_> = self.table.fields_with(&self.table.key).cloned().collect();
         let keys = keys::named_by(filters, &key_fields);
         let keys = keys.as_ref().map(|keys| keys.sorted());
-        self.scope.trace.read(self.table.id, keys.as_deref());
+        scope.paths.used(keys.is_some());
+        match &keys {
+            _ if !self.when.is_open() || internal::with_id(self.table.id).is_some() => {}
+            Some(keys) => scope.reads.looked_up(&self.table, &key_fields, keys),
+            None => scope
+                .reads
+                .scanned(self.table.id, scope.is_in_transaction.then(|| self.lasting(session, filters)).flatten()),
+        }
         let mut pieces: Vec<Allowed> = Vec::new();
         let path = if let Some(keys) = keys {
-            pieces = reader.find(&key_fields, &keys, self.window).await?;
+            pieces = reader.find(&key_fields, &keys, window).await?;
             "key index".to_owned()
         } else {
             let (pruner, mut groups, mut skipped) = (Pruner::new(session, filters, &self.schema, &self.fields), 0, 0);
-            for part in reader.parts.iter() {
+            for part in reader.parts.iter().filter(|part| part.may_show(window)) {
                 let Some(footer) = part.footer(&reader.files).await? else {
-                    pieces.push(reader.allowed(part, self.window).await?);
+                    pieces.push(reader.allowed(part, window).await?);
                     continue;
                 };
                 let kept = pruner.kept_groups(&footer);
                 (groups, skipped) = (groups + footer.groups.len(), skipped + footer.groups.len() - kept.len());
                 if !kept.is_empty() {
-                    let allowed = reader.allowed(part, self.window).await?;
+                    let allowed = reader.allowed(part, window).await?;
                     pieces.extend(kept.iter().map(|group| allowed.within(footer.groups[*group].clone())));
                     bounds.include(&footer, &kept);
                 }
@@ -81,7 +123,7 @@ impl TableScan {
             format!("scan, skipping {skipped} of {groups} row groups")
         };
         let description = format!("table={}, via {path}", self.table.name);
-        Ok(Source::new(description, wanted, pieces, self.window, bounds, session.config().target_partitions()))
+        Ok(Source::new(description, wanted, pieces, window, bounds, session.config().target_partitions()))
     }
 }
 

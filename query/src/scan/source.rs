@@ -16,7 +16,7 @@ use datafusion::physical_plan::execution_plan::SchedulingType;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayFormatType, Partitioning, PhysicalExpr};
 use futures::{StreamExt, TryStreamExt, stream};
-use quire_model::{Field, Period, ipc};
+use quire_model::{Field, Window, ipc};
 use quire_store::Allowed;
 
 use super::pruning::Bounds;
@@ -44,7 +44,7 @@ impl Source {
         description: String,
         fields: Arc<[Field]>,
         pieces: Vec<Allowed>,
-        window: Period,
+        window: Window,
         bounds: Bounds,
         threads: usize,
     ) -> Self {
@@ -56,7 +56,7 @@ impl Source {
             partitions[lightest].push(piece);
         }
         let schema = Arc::new(Schema::new(fields.iter().map(Field::arrow).collect::<Vec<_>>()));
-        Self { description, fields, schema, partitions, counts_are_exact: window == Period::at(window.from), bounds }
+        Self { description, fields, schema, partitions, counts_are_exact: window.is_point(), bounds }
     }
 }
 

@@ -7,16 +7,15 @@ use quire_model::catalog::Level;
 use quire_model::names::{shown, suggestion};
 use quire_model::{Field, FieldId, Result, Type, refuse};
 
-use super::tokens::is_word;
+use super::tokens::{is_word, offsets};
 use super::{
     Alteration, Definition, Fill, IfExists, IndexKind, Statement, bracketed, expect, list, next_name, next_table,
     stored_expression, take, text_to_store,
 };
 use crate::errors::Refused;
 
-const KINDS: [&str; 7] = ["namespace", "database", "table", "collection", "field", "view", "index"];
-const OTHER_KINDS: [&str; 27] = [
-    "branch",
+const KINDS: [&str; 8] = ["namespace", "database", "branch", "table", "collection", "field", "view", "index"];
+const OTHER_KINDS: [&str; 26] = [
     "role",
     "user",
     "policy",
@@ -59,14 +58,14 @@ fn kind(parser: &mut Parser) -> Result<&'static str> {
 }
 
 fn level(kind: &str) -> Level {
-    if kind == "namespace" { Level::Namespace } else { Level::Database }
+    [Level::Namespace, Level::Branch].into_iter().find(|level| level.word() == kind).unwrap_or(Level::Database)
 }
 
 fn one_alteration(table: String, alteration: Alteration) -> Definition {
     Definition::Alter { table, alterations: vec![alteration], if_exists: false }
 }
 
-pub(super) fn define(parser: &mut Parser) -> Result<Statement> {
+pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
     let (replaces, is_unique, kind) = (take(parser, "OR REPLACE"), take(parser, "UNIQUE"), kind(parser)?);
     if (replaces && kind != "view") || (is_unique && kind != "index") {
         refuse!(NotSupported, "only a view takes OR REPLACE, and only an index UNIQUE");
@@ -103,7 +102,14 @@ pub(super) fn define(parser: &mut Parser) -> Result<Statement> {
         "view" => {
             let (name, columns, ()) = (next_table(parser)?, bracketed(parser, next_name)?, expect(parser, "AS")?);
             let if_exists = if replaces { IfExists::Replace } else { if_exists };
-            Definition::View { name, columns, query: parser.parse_query().refused()?, if_exists }
+            let (mut offset, start) = (offsets(text), parser.peek_token_ref().span.start);
+            parser.parse_query().refused()?;
+            let end = parser.token_at(parser.index() - 1).span.end;
+            Definition::View { name, columns, query: text[offset(start)..offset(end)].into(), if_exists }
+        }
+        "branch" => {
+            let (name, source) = (next_name(parser)?, take(parser, "FROM").then(|| next_name(parser)).transpose()?);
+            Definition::Branch { name, source, if_not_exists }
         }
         "index" => index(parser, is_unique, if_not_exists)?,
         container => Definition::Container { level: level(container), name: next_name(parser)?, if_not_exists },

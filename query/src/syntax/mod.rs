@@ -3,8 +3,12 @@
 mod definitions;
 mod dialect;
 mod statements;
+mod times;
 mod tokens;
+mod transactions;
 mod writes;
+
+use std::sync::Arc;
 
 use datafusion::sql::sqlparser::ast::{
     Expr, Ident, ObjectName, Query, SelectItem, TableWithJoins, Value, VisitMut, VisitorMut,
@@ -14,7 +18,10 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use quire_model::catalog::Level;
 use quire_model::names::shown;
 use quire_model::{Field, Result, limits, refuse};
+pub use times::Span;
+pub(crate) use times::{Axis, clauses};
 pub use tokens::{Script, memory_to_parse, split};
+pub use transactions::{Control, Modes};
 
 use crate::errors::Refused;
 
@@ -40,7 +47,10 @@ pub enum Statement {
     Show(Option<String>),
     /// Of one table, or of the database.
     Info(Option<String>),
+    Transaction(Control),
     Flush,
+    Compact,
+    WaitForIndexer,
     /// Text with no statement in it.
     Empty,
 }
@@ -56,6 +66,8 @@ pub struct Write {
     pub table: String,
     pub alias: Option<String>,
     pub action: Action,
+    /// The valid time that an update or a delete acts on, if not from its commit on.
+    pub portion: Option<Box<Span>>,
     pub returning: Option<Vec<SelectItem>>,
 }
 
@@ -88,6 +100,7 @@ pub enum Source {
 pub enum OnConflict {
     Refuse,
     Replace,
+    ReplaceUntilNext,
     /// With no fields, a conflict on any key or unique index.
     DoNothing(Vec<String>),
     DoUpdate(Vec<String>, Assignments),
@@ -126,6 +139,11 @@ pub enum Definition {
         name: String,
         if_not_exists: bool,
     },
+    Branch {
+        name: String,
+        source: Option<String>,
+        if_not_exists: bool,
+    },
     DropContainer {
         level: Level,
         name: String,
@@ -140,7 +158,8 @@ pub enum Definition {
     View {
         name: String,
         columns: Vec<String>,
-        query: Box<Query>,
+        /// As it was written.
+        query: String,
         if_exists: IfExists,
     },
     DropRelations {
@@ -185,6 +204,7 @@ pub enum IndexKind {
 pub struct Parsed {
     pub text: String,
     pub statement: Statement,
+    pub as_of: Option<Arc<Span>>,
     /// In the order in which clients bind them, each as it was written: `$1`, or `name` for `$name`.
     pub parameters: Vec<String>,
 }
@@ -192,7 +212,18 @@ pub struct Parsed {
 /// Parses exactly one statement, which may end with a semicolon.
 pub fn parse(text: &str) -> Result<Parsed> {
     let (tokens, parameters) = tokens::read(text)?;
-    Ok(Parsed { text: text.into(), statement: statements::parse(tokens)?, parameters })
+    let (statement, as_of) = statements::parse(text, tokens)?;
+    if matches!(statement, Statement::Define(Definition::View { .. })) && !parameters.is_empty() {
+        refuse!(UnknownParameter, "a definition cannot hold a parameter");
+    }
+    Ok(Parsed { text: text.into(), statement, as_of: as_of.map(Arc::new), parameters })
+}
+
+impl Parsed {
+    /// A statement that a door has made of a call, with a text to know it by.
+    pub fn of(text: String, statement: Statement) -> Self {
+        Self { text, statement, as_of: None, parameters: Vec::new() }
+    }
 }
 
 fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {

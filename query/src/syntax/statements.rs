@@ -8,26 +8,19 @@ use quire_model::names::{shown, suggestion};
 use quire_model::{Code, Result, error, refuse};
 
 use super::tokens::{is_word, unbuilt_feature};
-use super::{Select, Statement, definitions, expect, list, next_name, next_table, take, writes};
+use super::{
+    Action, Control, Definition, OnConflict, Select, Source, Span, Statement, Write, definitions, expect, list,
+    next_name, next_table, take, times, transactions, writes,
+};
 use crate::errors::Refused;
 
-const VERBS: [&str; 21] = [
+const VERBS: [&str; 23] = [
     "select", "with", "values", "from", "insert", "upsert", "update", "delete", "truncate", "define", "create",
-    "alter", "drop", "explain", "set", "reset", "discard", "use", "show", "info", "flush",
+    "alter", "drop", "explain", "set", "reset", "discard", "use", "show", "info", "flush", "compact", "wait",
 ];
 
 /// The first words of SQL statements, and of Quire's own, that this build does not run.
-const OTHER_VERBS: [&str; 37] = [
-    "begin",
-    "start",
-    "commit",
-    "end",
-    "rollback",
-    "abort",
-    "savepoint",
-    "release",
-    "compact",
-    "wait",
+const OTHER_VERBS: [&str; 27] = [
     "grant",
     "revoke",
     "purpose",
@@ -57,18 +50,31 @@ const OTHER_VERBS: [&str; 37] = [
     "table",
 ];
 
-pub(super) fn parse(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
+pub(super) fn parse(text: &str, mut tokens: Vec<TokenWithSpan>) -> Result<(Statement, Option<Span>)> {
     let with_provenance = matches!(&tokens[..], [_, .., with, last] if is_word(&with.token, "with") && is_word(&last.token, "provenance"));
     tokens.truncate(tokens.len() - if with_provenance { 2 } else { 0 });
+    let (until_next, as_of) = (times::take_until_next(&mut tokens), times::take_as_of(&mut tokens));
     let (unbuilt, mut parser) = (unbuilt_feature(&tokens), super::parser(tokens));
-    let parsed = statement(&mut parser, with_provenance).and_then(|statement| {
+    let parsed = statement(text, &mut parser, with_provenance).and_then(|mut statement| {
         if parser.peek_token_ref().token != Token::EOF {
             return parser.expected("the end of the statement", parser.peek_token()).refused();
         }
         if with_provenance && !matches!(statement, Statement::Query(_) | Statement::Explain { .. }) {
             refuse!(Syntax, "WITH PROVENANCE belongs at the end of a SELECT");
         }
-        Ok(statement)
+        match &mut statement {
+            _ if !until_next => {}
+            Statement::Write(Write {
+                action: Action::Insert { on_conflict: rule @ OnConflict::Replace, .. }, ..
+            }) => {
+                *rule = OnConflict::ReplaceUntilNext;
+            }
+            _ => refuse!(Syntax, "UNTIL NEXT belongs at the end of an UPSERT"),
+        }
+        if as_of.is_some() && !takes_as_of(&statement) {
+            refuse!(Syntax, "AS OF ends a query or DEFINE BRANCH; elsewhere, write FOR SYSTEM_TIME after a table");
+        }
+        Ok((statement, as_of))
     });
     parsed.map_err(|refusal| match unbuilt {
         Some(feature) if refusal.code == Code::Syntax => error!(NotSupported, "{feature} is not supported yet"),
@@ -76,7 +82,18 @@ pub(super) fn parse(mut tokens: Vec<TokenWithSpan>) -> Result<Statement> {
     })
 }
 
-fn statement(parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
+fn takes_as_of(statement: &Statement) -> bool {
+    matches!(
+        statement,
+        Statement::Query(_)
+            | Statement::Explain { .. }
+            | Statement::Fill(_)
+            | Statement::Write(Write { action: Action::Insert { source: Source::Query(_), .. }, .. })
+            | Statement::Define(Definition::Branch { .. })
+    )
+}
+
+fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
     let verb = match &parser.peek_token_ref().token {
         Token::EOF => return Ok(Statement::Empty),
         Token::LParen => "select".to_owned(),
@@ -102,10 +119,11 @@ fn statement(parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
     }
     Ok(match verb.as_str() {
         "truncate" => writes::truncate(parser)?,
-        "define" | "create" => definitions::define(parser)?,
+        "define" | "create" => definitions::define(text, parser)?,
         "alter" => Statement::Define(definitions::alter(parser)?),
         "drop" => Statement::Define(definitions::drop(parser)?),
-        "explain" => explain(parser, with_provenance)?,
+        "explain" => explain(text, parser, with_provenance)?,
+        "set" if take(parser, "TRANSACTION") => Statement::Transaction(Control::Set(transactions::modes(parser)?)),
         "set" => set(parser)?,
         "reset" if take(parser, "ALL") => Statement::ResetAll,
         "reset" => Statement::Set { name: setting(parser)?, value: None, is_local: false },
@@ -125,8 +143,16 @@ fn statement(parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
             expect(parser, "FOR TABLE").and_then(|()| next_table(parser)).map(|table| Statement::Info(Some(table)))?
         }
         "flush" => Statement::Flush,
+        "compact" => Statement::Compact,
+        "wait" => expect(parser, "FOR INDEXER").map(|()| Statement::WaitForIndexer)?,
+        verb if transactions::VERBS.contains(&verb) => Statement::Transaction(transactions::control(verb, parser)?),
         other if OTHER_VERBS.contains(&other) => refuse!(NotSupported, "{} is not supported yet", other.to_uppercase()),
-        other => refuse!(Syntax, "syntax error: no statement starts with {}{}", shown(other), suggestion(other, VERBS)),
+        other => refuse!(
+            Syntax,
+            "syntax error: no statement starts with {}{}",
+            shown(other),
+            suggestion(other, VERBS.iter().chain(&transactions::VERBS))
+        ),
     })
 }
 
@@ -134,7 +160,7 @@ fn is_write(query: &Query) -> bool {
     matches!(*query.body, SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_))
 }
 
-fn explain(parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
+fn explain(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
     let (mut analyze, mut verbose) = (take(parser, "ANALYZE"), take(parser, "VERBOSE"));
     let has_options = ["analyze", "verbose"].iter().any(|option| is_word(&parser.peek_nth_token_ref(1).token, option));
     if has_options {
@@ -142,7 +168,7 @@ fn explain(parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
         (analyze, verbose) = (options.contains(&"analyze".into()), options.contains(&"verbose".into()));
     }
     let is_nested = is_word(&parser.peek_token_ref().token, "explain");
-    match (!is_nested).then(|| statement(parser, with_provenance)).transpose()? {
+    match (!is_nested).then(|| statement(text, parser, with_provenance)).transpose()? {
         Some(Statement::Query(query)) => Ok(Statement::Explain { query, analyze, verbose }),
         _ => refuse!(NotSupported, "EXPLAIN takes a query"),
     }
@@ -160,7 +186,7 @@ fn set(parser: &mut Parser) -> Result<Statement> {
     let is_local = !take(parser, "SESSION") && take(parser, "LOCAL");
     let name = setting(parser)?;
     if !parser.consume_token(&Token::Eq) && !take(parser, "TO") {
-        if ["time", "transaction", "characteristics", "role"].contains(&name.as_str()) {
+        if ["time", "characteristics", "role"].contains(&name.as_str()) {
             refuse!(NotSupported, "SET {} is not supported yet", name.to_uppercase());
         }
         return parser.expected("= or TO", parser.peek_token()).refused();

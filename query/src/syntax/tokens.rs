@@ -30,7 +30,7 @@ pub(super) fn read(text: &str) -> Result<(Vec<TokenWithSpan>, Vec<String>)> {
     check_depth(&tokens)?;
     refuse_search_operators(&tokens)?;
     let parameters = number_parameters(&mut tokens)?;
-    Ok((tokens, parameters))
+    Ok((super::times::lift(tokens)?, parameters))
 }
 
 /// About how many bytes the text's tokens and trees take. Only a mark outside quotes can start another token.
@@ -105,19 +105,7 @@ fn refuse_search_operators(tokens: &[TokenWithSpan]) -> Result<()> {
 
 /// What an unbuilt feature is called, if the tokens of a statement that did not parse ask for one.
 pub(super) fn unbuilt_feature(tokens: &[TokenWithSpan]) -> Option<&'static str> {
-    const CLAUSES: [&str; 11] = [
-        "FOR SYSTEM_TIME",
-        "FOR VALID_TIME",
-        "FOR PORTION",
-        "AS OF",
-        "UNTIL NEXT",
-        "MATCHES",
-        "APPROXIMATE",
-        "ANALYZER",
-        "EMBED",
-        "REQUIRE PURPOSE",
-        "DISABLE POLICIES",
-    ];
+    const CLAUSES: [&str; 6] = ["MATCHES", "APPROXIMATE", "ANALYZER", "EMBED", "REQUIRE PURPOSE", "DISABLE POLICIES"];
     CLAUSES.into_iter().find(|clause| {
         let words: Vec<_> = clause.split(' ').collect();
         tokens
@@ -167,19 +155,23 @@ pub struct Script<'a> {
     pub rest: Option<&'a str>,
 }
 
-pub fn split(text: &str) -> Script<'_> {
-    let mut tokens = Vec::new();
-    let is_whole = Tokenizer::new(&Quire, text).tokenize_with_location_into_buf(&mut tokens).is_ok();
-    // Tokens know their line and column, in characters, and come in order.
+/// Turns the places of tokens, which are lines and columns of characters, into bytes. They must be asked for in order.
+pub(super) fn offsets(text: &str) -> impl FnMut(Location) -> usize {
     let (mut chars, mut here) = (text.chars(), Location::new(1, 1));
-    let mut offset = |wanted: Location| {
+    move |wanted| {
         while here < wanted
             && let Some(c) = chars.next()
         {
             here = if c == '\n' { Location::new(here.line + 1, 1) } else { Location::new(here.line, here.column + 1) };
         }
         text.len() - chars.as_str().len()
-    };
+    }
+}
+
+pub fn split(text: &str) -> Script<'_> {
+    let mut tokens = Vec::new();
+    let is_whole = Tokenizer::new(&Quire, text).tokenize_with_location_into_buf(&mut tokens).is_ok();
+    let mut offset = offsets(text);
     let (mut complete, mut start, mut after_last) = (Vec::new(), None, 0);
     for token in tokens.iter().filter(|token| !matches!(token.token, Token::Whitespace(_))) {
         if token.token == Token::SemiColon {

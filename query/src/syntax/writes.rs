@@ -2,14 +2,15 @@
 
 use datafusion::sql::sqlparser::ast::{
     self, Assignment, AssignmentTarget, ConflictTarget, Expr, FromTable, ObjectName, OnConflictAction, OnInsert, Query,
-    SetExpr, TableFactor, TableObject, TableWithJoins, UpdateTableFromKind,
+    SelectItem, SetExpr, TableFactor, TableObject, TableWithJoins, UpdateTableFromKind,
 };
 use datafusion::sql::sqlparser::parser::Parser;
 use quire_model::names::shown;
 use quire_model::{Result, refuse};
 
 use super::{
-    Action, Assignments, OnConflict, Source, Statement, Write, list, name_of, name_parts, next_table, own_table, take,
+    Action, Assignments, Axis, OnConflict, Source, Statement, Write, clauses, list, name_of, name_parts, next_table,
+    own_table, take,
 };
 
 pub(super) fn write(query: Query, upserts: bool) -> Result<Statement> {
@@ -74,7 +75,7 @@ fn insert(insert: ast::Insert, upserts: bool) -> Result<Write> {
     let fields = insert.columns.iter().map(field_name).collect::<Result<_>>()?;
     let (alias, action) =
         (insert.table_alias.map(|alias| name_of(&alias.alias)), Action::Insert { fields, source, on_conflict });
-    Ok(Write { table: own_table(table)?, alias, action, returning: insert.returning })
+    Ok(Write { table: own_table(table)?, alias, action, portion: None, returning: insert.returning })
 }
 
 fn field_name(name: &ObjectName) -> Result<String> {
@@ -98,10 +99,19 @@ fn assignments(written: Vec<Assignment>, condition: Option<Expr>) -> Result<Assi
     Ok(Assignments { values, condition: condition.map(Box::new) })
 }
 
-fn target(table: &TableWithJoins) -> Result<(String, Option<String>)> {
+fn on_table(table: &TableWithJoins, action: Action, returning: Option<Vec<SelectItem>>) -> Result<Write> {
     match &table.relation {
-        TableFactor::Table { name, alias, args: None, .. } if table.joins.is_empty() => {
-            Ok((own_table(name)?, alias.as_ref().map(|alias| name_of(&alias.name))))
+        TableFactor::Table { name, alias, args, .. } if table.joins.is_empty() => {
+            let portion = match args.as_ref().map(clauses).as_ref().map(Option::as_deref) {
+                None => None,
+                Some(Some([(Axis::Portion, span)])) => Some(Box::new(span.clone())),
+                _ => refuse!(
+                    Syntax,
+                    "the table of a write takes only FOR PORTION OF VALID_TIME; the past that was believed never changes"
+                ),
+            };
+            let alias = alias.as_ref().map(|alias| name_of(&alias.name));
+            Ok(Write { table: own_table(name)?, alias, action, portion, returning })
         }
         _ => refuse!(Syntax, "a write names one table; join others with FROM or USING"),
     }
@@ -114,8 +124,7 @@ fn update(update: ast::Update) -> Result<Write> {
     let from = update.from.map(|(UpdateTableFromKind::BeforeSet(from) | UpdateTableFromKind::AfterSet(from))| from);
     let action =
         Action::Update { change: assignments(update.assignments, update.selection)?, from: from.unwrap_or_default() };
-    let (table, alias) = target(&update.table)?;
-    Ok(Write { table, alias, action, returning: update.returning })
+    on_table(&update.table, action, update.returning)
 }
 
 fn delete(delete: ast::Delete) -> Result<Write> {
@@ -128,9 +137,8 @@ fn delete(delete: ast::Delete) -> Result<Write> {
     {
         refuse!(NotSupported, "this form of DELETE is not supported");
     }
-    let (table, alias) = target(&from[0])?;
     let action = Action::Delete { condition: delete.selection.map(Box::new), using: delete.using.unwrap_or_default() };
-    Ok(Write { table, alias, action, returning: delete.returning })
+    on_table(&from[0], action, delete.returning)
 }
 
 pub(super) fn truncate(parser: &mut Parser) -> Result<Statement> {
@@ -145,6 +153,7 @@ pub(super) fn truncate(parser: &mut Parser) -> Result<Statement> {
         table: tables.remove(0),
         alias: None,
         action: Action::Truncate(tables),
+        portion: None,
         returning: None,
     }))
 }

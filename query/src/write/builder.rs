@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
+use arrow::compute::nullif;
+use arrow::datatypes::TimestampMicrosecondType;
 use datafusion::execution::memory_pool::MemoryReservation;
 use quire_index::Keys;
 use quire_model::names::shown;
-use quire_model::{Code, Error, Field, FieldId, Period, Result, Table, error};
+use quire_model::{Code, Error, Field, FieldId, Period, Result, SystemField, Table, error};
 use quire_proto::{CommitRequest, Footprint, Stamp};
 use quire_store::{Closing, Draft, OnOverlap, Staging, Unique, Written};
 
 use crate::Scope;
-use crate::scope::widen;
+use crate::reads::widen;
 
 /// The key or a unique index, and what to do when a new row repeats its values.
 pub(super) struct Rule {
@@ -47,6 +49,7 @@ pub(super) struct Builder<'a> {
     memory: Option<MemoryReservation>,
     rules: Vec<Rule>,
     pub closing: Closing,
+    closes: bool,
     closed_keys: Footprint,
     /// Rows that were deleted, and not replaced.
     pub deleted: u64,
@@ -61,17 +64,34 @@ impl<'a> Builder<'a> {
         Ok(Self {
             scope,
             table: table.clone(),
-            draft: Draft::new(table, scope.engine.sizes, staging),
+            draft: Draft::new(table, branch.snapshot.table(table.id).next_provisional(), scope.engine.sizes, staging),
             memory: None,
             rules,
             closing: Closing::after(scope.now),
+            closes: false,
             closed_keys: Footprint::default(),
             deleted: 0,
             updates_on_conflict: false,
         })
     }
 
+    /// A row cannot store the commit as its end, since NULL there means none. So it gets no end, and is closed.
+    fn end_with_commit(&mut self, rows: RecordBatch) -> Result<RecordBatch> {
+        let Ok(place) = rows.schema_ref().index_of(SystemField::ValidTo.name()) else { return Ok(rows) };
+        let (ends, at_commit) = (rows.column(place).as_primitive::<TimestampMicrosecondType>(), self.closing.at_commit);
+        let is_commit: BooleanArray = ends.iter().map(|end| Some(end == Some(at_commit.0))).collect();
+        for row in is_commit.values().set_indices() {
+            self.closing
+                .close(self.draft.first_version + self.draft.row_count + row as u64, Period::since(at_commit))?;
+            self.closes = true;
+        }
+        let mut columns = rows.columns().to_vec();
+        columns[place] = nullif(ends, &is_commit)?;
+        Ok(RecordBatch::try_new(rows.schema(), columns)?)
+    }
+
     pub async fn push(&mut self, rows: RecordBatch) -> Result<()> {
+        let rows = self.end_with_commit(rows)?;
         for rule in &mut self.rules {
             note(&mut rule.values, &columns_of(&rows, &rule.fields))
                 .map_err(|refusal| refusal.after_rows(self.draft.row_count))?;
@@ -85,12 +105,14 @@ impl<'a> Builder<'a> {
 
     /// Notes the keys of versions that the write closes.
     pub fn closed(&mut self, key: &[ArrayRef]) -> Result<()> {
+        self.closes = true;
         note(&mut self.closed_keys, key)
     }
 
     pub async fn finish(self) -> Result<Built> {
-        let Self { table, draft, rules, closing, closed_keys, deleted, updates_on_conflict, memory: _held, .. } = self;
-        let closes = closed_keys.whole || !closed_keys.keys.is_empty();
+        let Self {
+            table, draft, rules, closing, closes, closed_keys, deleted, updates_on_conflict, memory: _held, ..
+        } = self;
         Ok(Built {
             table,
             written: draft.finish().await?,
@@ -123,18 +145,16 @@ impl Built {
             (Footprint { table, ..Footprint::default() }, Footprint { table, ..self.closed_keys.clone() });
         let (existing, new) = (scope.open(&self.table).await?, self.written.table(provisional.clone(), None)?);
         let mut rules = Vec::new();
-        for (place, rule) in self.rules.iter().enumerate() {
+        for rule in &self.rules {
             let values = || (!rule.values.whole).then(|| rule.values.keys.iter().map(AsRef::as_ref));
             widen(&mut written, values());
             if let Some(on_overlap) = rule.on_overlap {
                 widen(&mut read, values());
-                // A unique index binds from now on; the past may be older than the index.
-                let window = if place == 0 { Period::ALL } else { Period::since(closing.at_commit) };
-                rules.push(Unique { fields: &rule.fields, window, on_overlap });
+                rules.push(Unique { fields: &rule.fields, window: Period::ALL, on_overlap });
             }
         }
-        let limit = closing.settle(&existing, &new, &rules).await.map_err(|refusal| self.named(refusal))?;
-        request.stamp_before = request.stamp_before.into_iter().chain(limit.stored_end()).min();
+        closing.settle(&existing, &new, &rules).await.map_err(|refusal| self.named(refusal))?;
+        request.stamp_before = request.stamp_before.into_iter().chain(closing.stamp_before.stored_end()).min();
         // A delete tells the writer only its keys, so a row skipped for a unique value rests on the whole table.
         if closing.dropped_rows() > 0 && self.rules.iter().skip(1).any(|rule| rule.on_overlap == Some(OnOverlap::Skip))
         {

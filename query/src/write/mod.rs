@@ -4,6 +4,7 @@
 //! snapshot; rows that did not come from the table can be settled again on a later one, without being made again.
 
 mod builder;
+mod repeats;
 mod replace;
 mod returning;
 mod shape;
@@ -16,19 +17,20 @@ use arrow::datatypes::SchemaRef;
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::names::shown;
 use quire_model::settings::Durability;
-use quire_model::{Field, FieldId, Result, SystemField, Table, TableId, Type, error, refuse};
+use quire_model::{Field, FieldId, Period, Result, SystemField, Table, TableId, Type, error, refuse};
 use quire_proto::{CommitReply, CommitRequest, Stamp};
 use quire_store::{Closing, OnOverlap, Staging};
+pub use repeats::{First, first_with, remember};
 pub(crate) use shape::{check_formula, default_formula};
 
 use self::builder::{Builder, Built, Rule};
-use self::replace::Replacer;
+use self::replace::{Replacer, Target};
 use self::returning::Returning;
 use self::shape::{Input, Shape};
 use crate::output::shown_name;
 use crate::plan::{Planner, run};
 use crate::syntax::{Action, Fill, OnConflict, Source, Write};
-use crate::{Rows, Scope};
+use crate::{Rows, Scope, when};
 
 const BATCH_ROWS: usize = 16 << 10;
 const BATCH_BYTES: usize = 16 << 20;
@@ -50,22 +52,27 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
     let table = scope.catalog.table(scope.branch()?.id, &write.table)?;
     let alias = write.alias.as_deref().unwrap_or(&write.table);
     let mut returning = write.returning.as_ref().map(|items| Returning::new(scope, table, alias, items)).transpose()?;
+    let portion =
+        write.portion.as_ref().map_or(Ok(Period::since(scope.now.next())), |span| when::period(scope, span))?;
+    let target = Target { table, alias, portion };
     let mut tables = vec![match &write.action {
         Action::Insert { fields, source, on_conflict } => {
             let (inputs, rows) = source_rows(scope, table, fields, source).await?;
             insert(scope, table, alias, inputs, rows, on_conflict).await?
         }
-        Action::Update { change, from } => replace::update(scope, table, alias, change, from).await?,
+        Action::Update { change, from } => replace::update(scope, target, change, from).await?,
         Action::Delete { condition, using } => {
-            replace::delete(scope, table, alias, condition.as_deref(), using, returning.as_mut()).await?
+            replace::delete(scope, target, condition.as_deref(), using, returning.as_mut()).await?
         }
-        Action::Truncate(_) => replace::delete(scope, table, alias, None, &[], None).await?,
+        Action::Truncate(_) => replace::delete(scope, target, None, &[], None).await?,
     }];
     if let Action::Truncate(others) = &write.action {
         for name in others {
             let other = scope.catalog.table(scope.branch()?.id, name)?;
             if tables.iter().all(|built| built.table.id != other.id) {
-                tables.push(replace::delete(scope, other, name, None, &[], None).await?);
+                tables.push(
+                    replace::delete(scope, Target { table: other, alias: name, portion }, None, &[], None).await?,
+                );
             }
         }
     }
@@ -202,6 +209,7 @@ async fn insert(
         let on_overlap = match on_conflict {
             _ if is_key && shape.makes_its_keys() && !updates => None,
             OnConflict::Replace if is_key => Some(OnOverlap::Replace),
+            OnConflict::ReplaceUntilNext if is_key => Some(OnOverlap::ReplaceUntilNext),
             OnConflict::DoNothing(_) if is_target => Some(OnOverlap::Skip),
             _ => Some(OnOverlap::Refuse),
         };
@@ -242,6 +250,12 @@ impl Prepared {
         &mut self.tables[0].written.staging
     }
 
+    /// For a write inside a transaction: its result, its share of the request, and its staged files.
+    pub fn defer(mut self, settled: Settled) -> Result<(Rows, CommitRequest, Staging)> {
+        let rows = settled.returned.map_or_else(|| summary(settled.request.count, None), Ok)?;
+        Ok((rows, settled.request, self.tables.swap_remove(0).written.staging))
+    }
+
     /// Aims a write that was made and settled for a table with no id at that table, now that it is defined.
     pub fn give_table(&mut self, mut settled: Settled, id: TableId, defined_at: u64) -> Settled {
         let table = Arc::make_mut(&mut self.tables[0].table);
@@ -273,7 +287,9 @@ impl Prepared {
         }
         // Before the commit, so that an error in it changes nothing.
         let returned = self.returned(scope, provisional, &closing).await?;
-        request.read.extend(scope.trace.footprints());
+        if !scope.is_in_transaction {
+            request.read.extend(scope.reads.footprints());
+        }
         Ok(Settled { request, closing, returned })
     }
 

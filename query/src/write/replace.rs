@@ -1,4 +1,5 @@
-//! `UPDATE`, `DELETE` and `ON CONFLICT DO UPDATE`: each closes the versions that a query finds, from the commit on.
+//! `UPDATE`, `DELETE` and `ON CONFLICT DO UPDATE`: each closes the versions that a query finds, in a portion of
+//! valid time, which by default is from the commit on.
 //!
 //! That query's rows start with a version's id, the period to close and the version's key. What follows is the new
 //! version, or for a delete what `RETURNING` needs.
@@ -9,11 +10,11 @@ use std::sync::Arc;
 use arrow::array::{AsArray, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
 use arrow::datatypes::Int64Type;
-use datafusion::sql::sqlparser::ast::{Expr, SelectItem, TableAlias, TableFactor, TableWithJoins};
+use datafusion::sql::sqlparser::ast::{Expr, SelectItem, TableFactor, TableWithJoins};
 use futures::TryStreamExt;
 use quire_index::Keys;
 use quire_model::names::shown;
-use quire_model::{Field, FieldId, Period, Result, SystemField, Table, Timestamp, refuse};
+use quire_model::{Field, FieldId, Period, Result, SystemField, Table, Window, refuse};
 use quire_store::{Batches, OnOverlap, TableReader, period_columns, periods_of};
 
 use super::builder::{Builder, Built, Rule, columns_of};
@@ -21,7 +22,7 @@ use super::returning::Returning;
 use super::shape::{Input, Shape};
 use super::values::is_default;
 use crate::Scope;
-use crate::plan::{Planner, Slot, TARGET_SCHEMA, run, select};
+use crate::plan::{Planner, Slot, TARGET_SCHEMA, run, select, table_alias};
 use crate::syntax::{Assignments, identifier};
 
 const PERIOD: [SystemField; 2] = [SystemField::ValidFrom, SystemField::ValidTo];
@@ -48,7 +49,7 @@ fn new_version(table: &Table, alias: &str, change: &Assignments) -> Result<(Vec<
     if let Some(end) = PERIOD.into_iter().find(|end| assigned.iter().any(|input| input.is(end.id()))) {
         refuse!(
             Generated,
-            "field {} cannot be updated; insert a version with the period that you want",
+            "field {} cannot be updated; use FOR PORTION OF VALID_TIME, or write a version with the period that you want",
             shown(end.name())
         );
     }
@@ -62,17 +63,24 @@ fn new_version(table: &Table, alias: &str, change: &Assignments) -> Result<(Vec<
     Ok((PERIOD.map(|end| Input::Field(end.field())).into_iter().chain(inputs).collect(), values))
 }
 
+/// The table that an update or a delete acts on.
+#[derive(Clone, Copy)]
+pub(super) struct Target<'a> {
+    pub table: &'a Arc<Table>,
+    pub alias: &'a str,
+    pub portion: Period,
+}
+
 async fn find(
     scope: &Scope,
-    table: &Table,
-    alias: &str,
+    Target { table, alias, portion }: Target<'_>,
     outputs: Vec<Expr>,
     others: &[TableWithJoins],
     condition: Option<&Expr>,
 ) -> Result<Batches> {
     let relation = TableFactor::Table {
         name: vec![identifier(TARGET_SCHEMA), identifier(&table.name)].into(),
-        alias: Some(TableAlias { explicit: true, name: identifier(alias), columns: Vec::new(), at: None }),
+        alias: Some(table_alias(alias)),
         args: None,
         with_hints: Vec::new(),
         version: None,
@@ -86,7 +94,11 @@ async fn find(
     let items = numbered(head(table, alias, alias), outputs)
         .into_iter()
         .map(|(name, expr)| SelectItem::ExprWithAlias { expr, alias: identifier(&name) });
-    let plan = Planner::new(scope).query(select(items.collect(), from, condition.cloned())?)?;
+    let plan = {
+        let mut planner = Planner::new(scope);
+        planner.portion = portion;
+        planner.query(select(items.collect(), from, condition.cloned())?)?
+    };
     Ok(run(scope, &plan).await?.batches)
 }
 
@@ -94,14 +106,17 @@ fn numbered(head: Vec<Expr>, rest: Vec<Expr>) -> Vec<(String, Expr)> {
     head.into_iter().chain(rest).enumerate().map(|(place, output)| (format!("output {place}"), output)).collect()
 }
 
-/// Closes what the rows name, from `earliest` on. Returns the rows that closed something, less their ids and keys,
+/// Closes what the rows name, within the portion. Returns the rows that closed something, less their ids and keys,
 /// each with the period that it closed.
-fn close(found: &RecordBatch, key_width: usize, earliest: Timestamp, builder: &mut Builder) -> Result<RecordBatch> {
+fn close(found: &RecordBatch, key_width: usize, portion: Period, builder: &mut Builder) -> Result<RecordBatch> {
     let at_commit = builder.closing.at_commit;
     let mut periods = periods_of(found.column(1), found.column(2), at_commit);
-    periods.iter_mut().for_each(|period| period.from = period.from.max(earliest));
+    if periods.iter().any(|period| period.from == at_commit) {
+        builder.closing.assume_before(portion.from);
+    }
+    periods.iter_mut().for_each(|period| *period = period.intersection(portion));
     let versions = found.column(0).as_primitive::<Int64Type>().values().iter().zip(&periods);
-    let is_first = versions.map(|(version, period)| builder.closing.close_version(*version as u64, *period).map(Some));
+    let is_first = versions.map(|(version, period)| builder.closing.close(*version as u64, *period).map(Some));
     let is_first = is_first.collect::<Result<BooleanArray>>()?;
     builder.closed(&found.columns()[HEAD_COLUMNS..HEAD_COLUMNS + key_width])?;
     let rest = found.schema_ref().fields().iter().zip(found.columns()).skip(HEAD_COLUMNS + key_width);
@@ -119,11 +134,11 @@ fn close(found: &RecordBatch, key_width: usize, earliest: Timestamp, builder: &m
 
 pub(super) async fn update(
     scope: &Scope,
-    table: &Arc<Table>,
-    alias: &str,
+    target: Target<'_>,
     change: &Assignments,
     from: &[TableWithJoins],
 ) -> Result<Built> {
+    let Target { table, alias, portion } = target;
     let (inputs, values) = new_version(table, alias, change)?;
     let shape = Shape::new(scope, table, inputs, false)?;
     let rules = table.unique_sets().into_iter().map(|set| {
@@ -132,9 +147,9 @@ pub(super) async fn update(
         Rule::new(table, &set, table.fields_with(&set).any(is_assigned).then_some(OnOverlap::Refuse))
     });
     let mut builder = Builder::new(scope, table, rules.collect())?;
-    let mut found = find(scope, table, alias, values, from, change.condition.as_deref()).await?;
+    let mut found = find(scope, target, values, from, change.condition.as_deref()).await?;
     while let Some(batch) = found.try_next().await? {
-        let replaced = close(&batch, table.key.len(), scope.now.next(), &mut builder)?;
+        let replaced = close(&batch, table.key.len(), portion, &mut builder)?;
         builder.push(shape.apply(&replaced).await?).await?;
     }
     builder.finish().await
@@ -142,21 +157,21 @@ pub(super) async fn update(
 
 pub(super) async fn delete(
     scope: &Scope,
-    table: &Arc<Table>,
-    alias: &str,
+    target: Target<'_>,
     condition: Option<&Expr>,
     using: &[TableWithJoins],
     mut returning: Option<&mut Returning>,
 ) -> Result<Built> {
+    let Target { table, alias, portion } = target;
     let shown = returning
         .iter()
         .flat_map(|returning| returning.fields.iter())
         .map(|field| column(alias, &field.name))
         .collect();
     let (mut found, mut builder) =
-        (find(scope, table, alias, shown, using, condition).await?, Builder::new(scope, table, Vec::new())?);
+        (find(scope, target, shown, using, condition).await?, Builder::new(scope, table, Vec::new())?);
     while let Some(batch) = found.try_next().await? {
-        let deleted = close(&batch, table.key.len(), scope.now.next(), &mut builder)?;
+        let deleted = close(&batch, table.key.len(), portion, &mut builder)?;
         builder.deleted += deleted.num_rows() as u64;
         if let Some(returning) = &mut returning {
             returning.keep_deleted(deleted.project(&Vec::from_iter(PERIOD.len()..deleted.num_columns()))?)?;
@@ -217,10 +232,9 @@ impl<'a> Replacer<'a> {
         };
         let (keys, wanted) = (Keys::of(&columns_of(&proposed, &self.target))?, periods(&proposed));
         let sorted = keys.sorted();
-        self.scope
-            .trace
-            .read(self.table.id, self.target.iter().map(|field| &field.id).eq(&self.table.key).then_some(&sorted));
-        let window = Period::since(wanted.iter().map(|period| period.from).min().unwrap_or(at_commit));
+        self.scope.paths.used(true);
+        self.scope.reads.looked_up(self.table, &self.target, &sorted);
+        let window = Window::latest(Period::since(wanted.iter().map(|period| period.from).min().unwrap_or(at_commit)));
         let mut rows_of: HashMap<&[u8], Vec<u32>> = HashMap::new();
         keys.iter().for_each(|(key, row)| rows_of.entry(key).or_default().push(row));
         let mut is_new = vec![true; proposed.num_rows()];
@@ -259,7 +273,7 @@ impl<'a> Replacer<'a> {
         for found in
             self.update.run(self.scope, [old.columns(), new.columns(), &overlaps].concat(), pairs.len()).await?
         {
-            let replaced = close(&found, self.table.key.len(), Timestamp::EVER, builder)?;
+            let replaced = close(&found, self.table.key.len(), Period::ALL, builder)?;
             if replaced.num_rows() < found.num_rows() {
                 refuse!(Cardinality, "ON CONFLICT DO UPDATE cannot change a row twice");
             }

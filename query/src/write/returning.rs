@@ -7,7 +7,7 @@ use arrow::datatypes::SchemaRef;
 use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::sql::sqlparser::ast::{Expr, SelectItem};
 use futures::{StreamExt, TryStreamExt, stream};
-use quire_model::{Field, Period, Result, SystemField, Table, ipc, refuse};
+use quire_model::{Field, Period, Result, SystemField, Table, Window, ipc, refuse};
 use quire_store::TableReader;
 
 use crate::errors::Refused;
@@ -68,7 +68,9 @@ impl Returning {
 
     /// The whole result, which is held in memory until it has been read.
     pub async fn rows(&self, scope: &Scope, written: TableReader) -> Result<Rows> {
-        let mut rows = stream::iter(self.deleted.clone()).map(Ok).chain(written.scan(self.fields.clone(), Period::ALL));
+        let mut rows = stream::iter(self.deleted.clone())
+            .map(Ok)
+            .chain(written.scan(self.fields.clone(), Window::latest(Period::ALL)));
         let (mut results, memory) = (Vec::new(), self.memory.new_empty());
         while let Some(batch) = rows.try_next().await? {
             for result in self.slot.run(scope, batch.columns().to_vec(), batch.num_rows()).await? {

@@ -226,7 +226,7 @@ pub(super) async fn default(scope: &Scope, table: &Table, field: &Field, rows: u
             let branch = scope.branch()?;
             let request =
                 ReserveRequest { branch: branch.id.0, table: table.id.0, field: field.id.0, count: rows as u32 };
-            Arc::new(Int64Array::from_iter_values((branch.writer.reserve(request).await?.first..).take(rows)))
+            Arc::new(Int64Array::from_iter_values((branch.copies.writer.reserve(request).await?.first..).take(rows)))
         }
         _ if table.doc == Some(field.id) => text("{}"),
         _ => new_null_array(&field.ty.arrow(), rows),

@@ -1,0 +1,137 @@
+//! Repeats one prepared statement on Quire or PostgreSQL, and adds up its answers so that they can be checked.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, StringArray};
+use arrow::datatypes::{Int64Type, Schema};
+use futures::TryStreamExt;
+use futures::future::try_join_all;
+use quire_cli::client::{Client, Prepared, UpdateHandle};
+use serde_json::{Value, json};
+use tokio_postgres::types::ToSql;
+
+use crate::Outcome;
+
+/// A prime, so stepping by it visits every key, in a scattered order.
+const STRIDE: i64 = 1_000_000_007;
+
+#[derive(clap::Args)]
+pub struct Repeat {
+    /// `$1` is a key, and `$2` a text of 100 bytes. A query's first column is a bigint
+    #[arg(long)]
+    statement: String,
+    #[arg(long)]
+    clients: i64,
+    #[arg(long)]
+    seconds: f64,
+    /// Scatters the keys below this number; otherwise each is new
+    #[arg(long)]
+    keys: Option<i64>,
+}
+
+enum Prepare {
+    QuireQuery(Box<Client>, Box<Prepared>),
+    QuireWrite(Box<Client>, UpdateHandle),
+    Postgres(tokio_postgres::Client, tokio_postgres::Statement),
+}
+
+#[derive(Default)]
+struct Tally {
+    /// Rows changed or returned.
+    count: u64,
+    key_sum: i64,
+    value_sum: i64,
+    latencies: Vec<Duration>,
+}
+
+impl Repeat {
+    fn is_query(&self) -> bool {
+        self.statement.starts_with("SELECT")
+    }
+
+    async fn prepare(&self, url: &str, user: &str, password: &str) -> Outcome<Prepare> {
+        if !url.starts_with("grpc") {
+            let mut config: tokio_postgres::Config = url.parse()?;
+            let (client, connection) = config.user(user).password(password).connect(tokio_postgres::NoTls).await?;
+            tokio::spawn(connection);
+            let statement = client.prepare(&self.statement).await?;
+            return Ok(Prepare::Postgres(client, statement));
+        }
+        let mut client = Box::new(Client::log_in(url, user, password).await?);
+        client.set("durability", "sync").await?;
+        client.set("result_cache", "off").await?;
+        Ok(if self.is_query() {
+            let prepared = client.prepare(&self.statement).await?;
+            Prepare::QuireQuery(client, prepared.into())
+        } else {
+            let handle = client.prepare_update(&self.statement).await?;
+            Prepare::QuireWrite(client, handle)
+        })
+    }
+
+    async fn once(&self, prepared: &mut Prepare, key: i64, tally: &mut Tally) -> Outcome<()> {
+        let body = format!("event {key:094}");
+        let width = ["$1", "$2"].iter().filter(|name| self.statement.contains(**name)).count();
+        let batch = || {
+            let columns: [(_, ArrayRef); 2] =
+                [("0", Arc::new(Int64Array::from(vec![key]))), ("1", Arc::new(StringArray::from(vec![body.as_str()])))];
+            let one_row = RecordBatchOptions::new().with_row_count(Some(1));
+            match width {
+                0 => RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &one_row),
+                _ => RecordBatch::try_from_iter(columns.into_iter().take(width)),
+            }
+        };
+        let values: &[&(dyn ToSql + Sync); 2] = &[&key, &body];
+        match prepared {
+            Prepare::QuireWrite(client, handle) => tally.count += client.update(handle, batch()?).await?,
+            Prepare::QuireQuery(client, query) => {
+                let mut rows = client.run_prepared(query, (width > 0).then(batch).transpose()?).await?.rows.batches;
+                while let Some(rows) = rows.try_next().await? {
+                    tally.count += rows.num_rows() as u64;
+                    tally.value_sum += rows.column(0).as_primitive::<Int64Type>().iter().flatten().sum::<i64>();
+                }
+            }
+            Prepare::Postgres(client, query) if self.is_query() => {
+                for row in client.query(&*query, &values[..width]).await? {
+                    tally.count += 1;
+                    tally.value_sum += row.try_get::<_, i64>(0)?;
+                }
+            }
+            Prepare::Postgres(client, write) => tally.count += client.execute(&*write, &values[..width]).await?,
+        }
+        tally.key_sum += key;
+        Ok(())
+    }
+
+    /// Any error of any connection ends the run.
+    pub async fn run(&self, url: &str, user: &str, password: &str) -> Outcome<Value> {
+        let connections = try_join_all((0..self.clients).map(|_| self.prepare(url, user, password))).await?;
+        let (started, length) = (Instant::now(), Duration::from_secs_f64(self.seconds));
+        let runs = connections.into_iter().zip(0..).map(async |(mut prepared, first)| {
+            let mut tally = Tally::default();
+            for step in (first..).step_by(self.clients as usize) {
+                let sent = Instant::now();
+                self.once(&mut prepared, self.keys.map_or(step, |keys| step * STRIDE % keys), &mut tally).await?;
+                tally.latencies.push(sent.elapsed());
+                if started.elapsed() >= length {
+                    break;
+                }
+            }
+            Outcome::Ok(tally)
+        });
+        let (tallies, seconds) = (try_join_all(runs).await?, started.elapsed().as_secs_f64());
+        let mut latencies: Vec<_> = tallies.iter().flat_map(|tally| &tally.latencies).collect();
+        latencies.sort_unstable();
+        let percentile = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64();
+        Ok(json!({
+            "calls": latencies.len(),
+            "count": tallies.iter().map(|tally| tally.count).sum::<u64>(),
+            "key_sum": tallies.iter().map(|tally| tally.key_sum).sum::<i64>(),
+            "value_sum": tallies.iter().map(|tally| tally.value_sum).sum::<i64>(),
+            "seconds": seconds,
+            "p50": percentile(50),
+            "p99": percentile(99),
+        }))
+    }
+}

@@ -1,0 +1,166 @@
+//! Rewrites some of a table's segments as fewer, with the versions that no longer hold set apart as history.
+//!
+//! It works on the manifest alone, which is durable. Versions keep their ids, so later closures need no change.
+
+use std::sync::Arc;
+
+use quire_model::{Field, FieldId, Period, Result, SystemField, Table, Timestamp, Window};
+use quire_proto::{Closures, Edit, Segment};
+use roaring::{RoaringBitmap, RoaringTreemap};
+
+use crate::closures::{ClosureList, Gathering};
+use crate::interleave::Interleaving;
+use crate::layout::path_of;
+use crate::segment_writer::SegmentWriter;
+use crate::{Files, Part, Sizes, Snapshot, Staging, TableReader, bitmaps};
+
+/// A segment's closure file is rewritten only if that makes it this much larger, so rewrites stay in proportion.
+const FOLD_AT_ONE_IN: u64 = 4;
+
+pub struct Compaction {
+    table: Arc<Table>,
+    reader: TableReader,
+    /// The table's closure files.
+    pub closure_files: Vec<Closures>,
+    now: Timestamp,
+}
+
+/// What there is to gain from rewriting one segment.
+#[derive(Clone)]
+pub struct Standing {
+    part: Arc<Part>,
+    pub segment: Segment,
+    /// Versions that hold now or later, and those that do not and are not yet set apart.
+    pub live: u64,
+    pub dead: u64,
+    /// Whether a unique index was defined after it was written.
+    pub lacks_index: bool,
+}
+
+impl Compaction {
+    /// The definition must be no older than the snapshot, or fields would be lost.
+    pub async fn new(snapshot: &Snapshot, table: &Arc<Table>, files: &Files) -> Result<Self> {
+        let closure_files =
+            snapshot.manifest.tables.get(&table.id.0).map(|files| files.closures.clone()).unwrap_or_default();
+        Ok(Self {
+            table: table.clone(),
+            reader: snapshot.open_flushed(table.id, files).await?,
+            closure_files,
+            now: snapshot.now,
+        })
+    }
+
+    async fn live(&self, part: &Arc<Part>) -> Result<RoaringBitmap> {
+        Ok(self.reader.allowed(part, Window::latest(Period::since(self.now))).await?.positions)
+    }
+
+    pub async fn survey(&self) -> Result<Vec<Standing>> {
+        let (mut standings, unique_sets) = (Vec::new(), self.table.unique_sets());
+        for (part, segment) in self.reader.parts.iter().filter_map(|part| Some((part, part.segment()?.clone()))) {
+            let live = self.live(part).await?.len();
+            let dead = match (segment.ended_by, segment.ceiling) {
+                (Some(_), _) => 0,
+                (_, None) => u64::from(part.row_count) - live,
+                (_, Some(ceiling)) => {
+                    let timeline = part.timeline(&self.reader.files, Window::ALL).await?;
+                    timeline.positions(|written| written.at.0 <= ceiling).len() - live
+                }
+            };
+            let is_indexed =
+                |set: &Vec<FieldId>| segment.indexes.iter().any(|index| index.fields == FieldId::stored(set));
+            let lacks_index = !unique_sets.iter().all(is_indexed);
+            standings.push(Standing { part: part.clone(), segment, live, dead, lacks_index });
+        }
+        Ok(standings)
+    }
+
+    /// Rewrites the group, which may be empty, and leaves the table with at most one closure file. With `folds_all`
+    /// it leaves none: each closure then lies beside its version.
+    pub async fn run(&self, group: &[Standing], folds_all: bool, sizes: Sizes, staging: &mut Staging) -> Result<Edit> {
+        let mut edit = Edit { table: self.table.id.0, ..Edit::default() };
+        let (mut present, mut past, mut lists) = (Vec::new(), Vec::new(), self.reader.closures.to_vec());
+        for Standing { part, segment, .. } in group {
+            // A row that its own transaction overwrote was never seen, and is left out.
+            let (live, ever_seen) = (self.live(part).await?, self.reader.allowed(part, Window::ALL).await?.positions);
+            past.push((part.clone(), ever_seen - &live));
+            present.push((part.clone(), live));
+            lists.extend(self.own_closures(segment).await?);
+            edit.removed.push(path_of(&segment.rows).into());
+        }
+        for (inputs, is_history) in [(past, true), (present, false)] {
+            for (mut segment, versions) in self.merge(inputs, sizes, staging).await? {
+                let closures = gathered(&lists, &versions);
+                segment.ended_by = is_history.then(|| self.ended_by(&segment, &closures).0);
+                segment.closures = closures.store(staging).await?;
+                edit.segments.push(segment);
+            }
+        }
+        self.fold(folds_all, &mut edit, staging).await?;
+        Ok(edit)
+    }
+
+    async fn own_closures(&self, segment: &Segment) -> Result<Option<Arc<ClosureList>>> {
+        match &segment.closures {
+            Some(own) => ClosureList::of_file(&self.reader.files, own).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    async fn merge(
+        &self,
+        inputs: Vec<(Arc<Part>, RoaringBitmap)>,
+        sizes: Sizes,
+        staging: &mut Staging,
+    ) -> Result<Vec<(Segment, RoaringTreemap)>> {
+        let system = SystemField::ALL.into_iter().filter(|field| field.is_stored()).map(SystemField::field);
+        let fields: Arc<[Field]> = self.table.fields.iter().cloned().chain(system).collect();
+        let mut rows = Interleaving::new(&self.reader.files, inputs, fields).await?;
+        let (mut writer, versions) = (SegmentWriter::new(&self.table, sizes), rows.versions());
+        while let Some(batch) = rows.next().await? {
+            writer.write(batch, staging).await?;
+        }
+        writer.finish_with(versions, staging).await
+    }
+
+    /// The latest time at which any of these past versions was believed to hold. Every such belief ends with a closure
+    /// or with the version's own period, and has ended by now.
+    fn ended_by(&self, segment: &Segment, closures: &ClosureList) -> Timestamp {
+        let own_end = segment.bounds.and_then(|bounds| bounds.latest_end).map(Timestamp);
+        let last_end = closures.cuts().map(|cut| cut.range.from).chain(own_end).max().unwrap_or(self.now);
+        last_end.min(self.now).max(closures.last_time)
+    }
+
+    /// Moves the table's closures to the segments that are not rewritten, where that is worth it.
+    async fn fold(&self, folds_all: bool, edit: &mut Edit, staging: &mut Staging) -> Result<()> {
+        let named = self.reader.closures.iter().fold(RoaringTreemap::new(), |named, list| named | list.named(|_| true));
+        let mut left = Gathering::default();
+        for (part, segment) in self.reader.parts.iter().filter_map(|part| Some((part, part.segment()?))) {
+            let path = path_of(&segment.rows);
+            if edit.removed.iter().any(|rewritten| rewritten == path)
+                || named.is_disjoint(&bitmaps::versions(part.version_span()))
+            {
+                continue;
+            }
+            let versions = part.versions(&self.reader.files).await?;
+            let added = gathered(&self.reader.closures, &versions.set);
+            let own_bytes = segment.closures.iter().flat_map(|own| &own.file).map(|file| file.bytes).sum::<u64>();
+            if added.len() == 0 || (!folds_all && FOLD_AT_ONE_IN * (added.encode().len() as u64) < own_bytes) {
+                left.take(&added, None);
+                continue;
+            }
+            let lists: Vec<_> = self.own_closures(segment).await?.into_iter().chain([Arc::new(added)]).collect();
+            let closures = gathered(&lists, &versions.set).store(staging).await?;
+            edit.removed.push(path.into());
+            edit.segments.push(Segment { closures, ..segment.clone() });
+        }
+        edit.removed.extend(self.closure_files.iter().map(|closures| path_of(&closures.file).to_owned()));
+        edit.closures.extend(left.finish().store(staging).await?);
+        Ok(())
+    }
+}
+
+fn gathered(lists: &[Arc<ClosureList>], versions: &RoaringTreemap) -> ClosureList {
+    let mut gathering = Gathering::default();
+    lists.iter().for_each(|list| gathering.take(list, Some(versions)));
+    gathering.finish()
+}

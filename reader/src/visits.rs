@@ -1,0 +1,36 @@
+//! Which branches this reader's connections are in, so that none is dropped from under one.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use quire_model::BranchId;
+use tokio::time::Instant;
+
+/// A client may leave without a word, so a connection that has been silent for this long no longer counts.
+const PRESENT_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(crate) struct Visits(Mutex<Vec<Weak<Visit>>>);
+
+pub(crate) struct Visit {
+    pub branch: BranchId,
+    /// `None` for a transaction, which counts until it ends.
+    pub seen: Mutex<Option<Instant>>,
+}
+
+impl Visits {
+    pub fn start(&self, branch: BranchId, seen: Option<Instant>) -> Arc<Visit> {
+        let (visit, mut visits) = (Arc::new(Visit { branch, seen: seen.into() }), self.0.lock());
+        visits.retain(|visit| visit.strong_count() > 0);
+        visits.push(Arc::downgrade(&visit));
+        visit
+    }
+
+    pub fn is_in_use(&self, branch: BranchId) -> bool {
+        let is_present = |visit: Arc<Visit>| {
+            visit.branch == branch && visit.seen.lock().is_none_or(|seen| seen.elapsed() < PRESENT_FOR)
+        };
+        self.0.lock().iter().filter_map(Weak::upgrade).any(is_present)
+    }
+}

@@ -1,0 +1,90 @@
+"""Transactions, times and idempotency keys, as drivers send them."""
+
+from contextlib import nullcontext
+from datetime import UTC, datetime
+
+import pyarrow as pa
+import pytest
+
+from client import header, refused
+from wire import Wire, field
+
+
+@pytest.fixture
+def own(connect, db):
+    """A connection on which the driver begins transactions by Flight SQL's own calls."""
+    db.run("DEFINE TABLE t (k int PRIMARY KEY, n int)")
+    return connect(autocommit=False)
+
+
+def test_a_drivers_writes_and_loads_wait_for_its_commit(own, db):
+    for end, expected in ((own.adbc.rollback, []), (own.adbc.commit, [(1, 2), (2, 3)])):
+        own.run("INSERT INTO t VALUES (1, 1)")
+        own.ingest("t", pa.table({"k": [2], "n": [2]}), "append")
+        with own.adbc.cursor() as cursor:
+            cursor.executemany("UPDATE t SET n = n + 1 WHERE k = $1", [(1,), (2,)])
+        assert (own.value("SELECT sum(n) FROM t"), db.rows("SELECT * FROM t")) == (5, [])
+        end()
+        assert db.rows("SELECT * FROM t ORDER BY k") == expected
+    assert db.value("SELECT count(*) FROM system.commits") == 1
+
+
+def test_a_driver_hears_of_a_conflict_and_of_a_failed_transaction_at_its_commit(own, connect, db):
+    own.run("INSERT INTO t VALUES (1, 1)")
+    db.run("INSERT INTO t VALUES (1, 2)")
+    with refused("40001"):
+        own.adbc.commit()
+    other = connect(autocommit=False)
+    for end in (other.adbc.rollback, other.adbc.commit):
+        with refused("42601"):
+            other.run("DELETE FROM t", "SELEC 1")
+        with refused("25P02") if end == other.adbc.commit else nullcontext():
+            end()
+    assert db.rows("SELECT * FROM t") == [(1, 2)]
+
+
+def test_savepoints_by_call_and_statements_that_name_no_transaction(shared_node, database, db):
+    db.run("DEFINE TABLE t (n int)")
+    wire = Wire(shared_node.url, database)
+    transaction = wire.act("BeginTransaction")
+    wire.start("INSERT INTO t VALUES (1)", transaction)
+    savepoint = wire.act("BeginSavepoint", field(1, transaction))
+    wire.start("INSERT INTO t VALUES (2)", transaction)
+    wire.start("INSERT INTO t VALUES (3)")
+    assert db.rows("SELECT n FROM t") == [(3,)]
+    wire.act("EndSavepoint", field(1, savepoint) + b"\x10\x02")
+    wire.act("EndTransaction", field(1, transaction) + b"\x10\x01")
+    assert db.rows("SELECT n FROM t ORDER BY n") == [(1,), (3,)]
+    with refused("25P01"):
+        wire.start("SELECT 1", transaction)
+
+
+def test_many_rows_of_parameters_are_one_commit(db):
+    db.run("DEFINE TABLE t (k int PRIMARY KEY, n int)", "INSERT INTO t VALUES (1, 1), (2, 2)")
+    with db.adbc.cursor() as cursor, refused("22012"):
+        cursor.executemany("UPDATE t SET n = 10 / $1 WHERE k = $2", [(5, 1), (0, 2)])
+    assert db.rows("SELECT n FROM t ORDER BY k") == [(1,), (2,)]
+
+
+def test_times_and_commits_can_be_parameters(db):
+    march, april = datetime(2024, 3, 1, tzinfo=UTC), datetime(2024, 4, 1)
+    db.run("DEFINE TABLE t (n int)", "INSERT INTO t (n, _valid_from) VALUES (1, '2024-01-01')")
+    [(_, commit)] = db.rows("UPDATE t FOR PORTION OF VALID_TIME FROM ? TO ? SET n = ?", (march, april, 2))
+    query = "SELECT n FROM t FOR SYSTEM_TIME AS OF COMMIT $1 FOR VALID_TIME FROM $2 TO $3 ORDER BY _valid_from"
+    assert db.rows(query, (commit, "2024-03-15", None)) == [(2,), (1,)]
+    assert db.rows(query, (commit - 1, march, april)) == [(1,)]
+    assert db.rows("SELECT n FROM t WHERE n > $n AS OF $time", (0, april)) == []
+
+
+def test_a_load_with_an_idempotency_key_lands_once(connect, db):
+    keyed, rows = connect(handshake=False, options={header("idempotency-key"): "k"}), pa.table({"n": [1, 2]})
+    assert [keyed.ingest("t", rows, "create_append") for _ in range(2)] == [2, 2]
+    with refused("22023"):
+        keyed.ingest("t", pa.table({"n": [1, 3]}), "append")
+    assert db.value("SELECT count(*) FROM t") == 2
+
+
+def test_a_script_that_ends_inside_a_transaction_says_so_and_commits_nothing(quire, db):
+    db.run("DEFINE TABLE t (n int)")
+    assert "[25001]" in quire.refusal("sql", "-c", "BEGIN; INSERT INTO t VALUES (1)")
+    assert db.rows("SELECT * FROM t") == []
