@@ -118,7 +118,13 @@ fn a_phantom_is_a_conflict_and_a_hot_counter_loses_nothing() {
 fn a_transaction_conflicts_only_with_a_change_to_its_own_rows() {
     // What the transaction does, what another commits meanwhile, and whether that conflicts: when the transaction is
     // serializable, and under snapshot isolation.
-    const CASES: [(&str, &str, [bool; 2]); 16] = [
+    const CASES: [(&str, &str, [bool; 2]); 18] = [
+        ("SELECT * FROM t WHERE k = 1 AND n = 77", "UPDATE t SET n = 0 WHERE k = 1", [false, false]),
+        (
+            "SAVEPOINT s; INSERT INTO t (k) VALUES (1) ON CONFLICT DO NOTHING; ROLLBACK TO s",
+            "DELETE FROM t WHERE k = 1",
+            [true, false],
+        ),
         ("SELECT * FROM t WHERE k = 1", "UPDATE t SET n = 0 WHERE k = 2", [false, false]),
         ("SELECT * FROM t WHERE k = 1", "DELETE FROM t WHERE n = 10", [true, false]),
         ("SELECT * FROM t WHERE k = 9", "INSERT INTO t (k) VALUES (9)", [true, false]),
@@ -169,6 +175,20 @@ fn a_transaction_conflicts_only_with_a_change_to_its_own_rows() {
 }
 
 #[test]
+fn a_duplicate_key_that_was_caught_counts_as_a_read() {
+    run(async {
+        let (_node, a, b) = started("DEFINE TABLE t (k int PRIMARY KEY); INSERT INTO t VALUES (1), (2)").await;
+        for (db, other, own) in [(&a, 2, 1), (&b, 1, 2)] {
+            db.run("BEGIN; SAVEPOINT s").await;
+            assert_eq!(db.refusal(&format!("INSERT INTO t VALUES ({other})")).await, "23505");
+            db.run(&format!("ROLLBACK TO s; DELETE FROM t WHERE k = {own}")).await;
+        }
+        b.run("COMMIT").await;
+        assert_eq!(a.refusal("COMMIT").await, "40001");
+    });
+}
+
+#[test]
 fn an_abandoned_transaction_times_out_and_frees_its_files_and_its_branch() {
     run(async {
         let machine = Machine::new();
@@ -197,12 +217,13 @@ fn a_period_that_begins_during_a_transaction_cannot_overlap_the_version_that_it_
         for (day, later) in [
             (16, "INSERT INTO t (k, v, _valid_from) VALUES (1, 2, DAY)"),
             (17, "INSERT INTO t VALUES (1, 2); UPDATE t FOR PORTION OF VALID_TIME FROM DAY TO NULL SET v = 3"),
+            (18, "INSERT INTO t (k, v, _valid_to) VALUES (3, 3, DAY)"),
         ] {
             db.run(&format!("BEGIN; DELETE FROM t; {}", later.replace("DAY", &format!("'2027-01-{day}'")))).await;
             machine.state.lock().clock += 86_400_000_000;
             assert_eq!(db.refusal("COMMIT").await, "40001");
         }
-        db.run("BEGIN; INSERT INTO t (k, v, _valid_from) VALUES (2, 2, '2027-01-18')").await;
+        db.run("BEGIN; INSERT INTO t (k, v, _valid_from) VALUES (2, 2, '2027-01-19')").await;
         machine.state.lock().clock += 86_400_000_000;
         assert_eq!(db.run("COMMIT; SELECT v FROM t ORDER BY k").await, ["1", "2"]);
     });

@@ -88,6 +88,11 @@ impl Reads {
         });
     }
 
+    /// A look-up by key leaves half of the filters to scans, which have nothing else to fall back on.
+    pub(crate) fn has_room_for_filter(&self, table: TableId) -> bool {
+        self.0.lock().get(&table).is_none_or(|reads| reads.filters.len() < MAX_FILTERS / 2)
+    }
+
     pub fn tables(&self) -> Vec<TableId> {
         self.0.lock().keys().copied().collect()
     }

@@ -29,7 +29,10 @@ const NOT_BUILT: [&str; 6] = ["nodes", "cache", "queries", "audit", "definitions
 pub(crate) fn table(scope: &Scope, name: &str) -> Result<Arc<dyn TableProvider>> {
     use Type::{Int, String};
     let (listing, columns) = match name {
-        "commits" => return Ok(Arc::new(TableScan::new(scope, &COMMITS, &BTreeSet::new(), When::default()))),
+        "commits" => {
+            let when = When::of_statement(scope)?.without_valid_time();
+            return Ok(Arc::new(TableScan::new(scope, &COMMITS, &BTreeSet::new(), when)));
+        }
         "segments" => {
             (Listing::Segments, vec![("table_name", String), ("path", String), ("row_count", Int), ("bytes", Int)])
         }

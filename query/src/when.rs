@@ -7,7 +7,7 @@ use arrow::datatypes::{Int64Type, Schema, TimestampMicrosecondType};
 use datafusion::common::DFSchema;
 use datafusion::sql::sqlparser::ast::Expr;
 use quire_model::convert::convert;
-use quire_model::{CommitId, Moment, Period, Result, Timestamp, Type, Window, error, ipc, refuse};
+use quire_model::{Code, CommitId, Moment, Period, Result, Timestamp, Type, Window, error, ipc, refuse};
 use quire_store::Snapshot;
 
 use crate::Scope;
@@ -54,6 +54,10 @@ impl When {
         Ok(self)
     }
 
+    pub fn without_valid_time(self) -> Self {
+        Self { valid: None, ..self }
+    }
+
     pub fn is_point(self) -> bool {
         !matches!(self.system, Some(SystemTime::During(_))) && self.valid.is_none_or(Period::is_instant)
     }
@@ -75,7 +79,12 @@ impl When {
                 let snapshot = if from <= own.now { own.clone() } else { settled(scope, Moment::Time(from)).await?.1 };
                 (Period { from, to: snapshot.present().next() }, snapshot)
             }
-            Some(SystemTime::During(period)) => (period, settled(scope, Moment::Time(period.to.previous())).await?.1),
+            Some(SystemTime::During(period)) => match settled(scope, Moment::Time(period.to.previous())).await {
+                Err(future) if future.code == Code::BadParameter => {
+                    refuse!(BadParameter, "system time {} is in the future; TO NULL reads up to now", period.to)
+                }
+                settled => (period, settled?.1),
+            },
         };
         Ok((Window { system, valid: self.valid }, snapshot))
     }
@@ -155,6 +164,9 @@ fn value(scope: &Scope, written: &Expr, ty: &Type, stand_in: i64) -> Result<Opti
         planner.formula(expression, &nothing)?.evaluate(&ipc::batch(Arc::new(Schema::empty()), Vec::new(), 1)?)?;
     if *ty == Type::Timestamptz && given.data_type().is_numeric() {
         refuse!(TypeMismatch, "a time is needed, not a number; for a commit, write AS OF COMMIT");
+    }
+    if *ty == Type::Int && given.data_type().is_numeric() && !given.data_type().is_integer() {
+        refuse!(TypeMismatch, "a commit's number is a whole number");
     }
     let values = convert(&given, ty)?;
     Ok(values.is_valid(0).then(|| match values.as_primitive_opt::<Int64Type>() {

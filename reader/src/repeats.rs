@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use quire_model::convert::Written;
 use quire_model::names::shown;
-use quire_model::{Result, refuse};
+use quire_model::{Error, Result, error, refuse};
 use quire_proto::SyncRequest;
 use quire_query::write::{self, First};
 use quire_query::{Rows, Scope};
@@ -55,6 +55,10 @@ pub(crate) async fn drain(rows: Option<Rows>) -> Result<()> {
     }
 }
 
+pub(crate) fn without_returning(first: &First) -> Error {
+    error!(DuplicateKey, "commit {} has made this write already, and its RETURNING rows are not kept", first.commit)
+}
+
 impl Call<'_> {
     /// Adds the statement and its parameters.
     pub(crate) fn sum_up(&self, mut digest: Digest) -> Result<Digest> {
@@ -92,7 +96,7 @@ impl Call<'_> {
             );
         }
         if has_returning {
-            refuse!(DuplicateKey, "commit {commit} has made this write already, and its RETURNING rows are not kept");
+            return Err(without_returning(&first));
         }
         self.connection.state.lock().last_commit = Some(commit);
         Outcome::written(count, Some(commit.0))

@@ -206,7 +206,9 @@ impl Allowed {
     /// What only the commit will assign reads as NULL.
     fn without_pending(&self, field: &Field, column: ArrayRef) -> Result<ArrayRef> {
         let unassigned = match (SystemField::with_id(field.id), self.table.pending) {
-            (Some(SystemField::ValidFrom | SystemField::SystemFrom), Some(time)) => rows::times([Some(time.0)]),
+            (Some(SystemField::ValidFrom | SystemField::SystemFrom | SystemField::SystemTo), Some(time)) => {
+                rows::times([Some(time.0)])
+            }
             (Some(SystemField::Commit), Some(_)) => Arc::new(Int64Array::from(vec![0])),
             _ => return Ok(column),
         };

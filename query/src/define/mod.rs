@@ -68,12 +68,8 @@ pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal>
                 Level::Branch => name == MAIN,
             };
             if is_where_all_start || catalog.locate(&scope.settings.location, *level) == Ok(id) {
-                refuse!(
-                    InUse,
-                    "{} {} cannot be dropped: this connection is in it, or every connection starts in it",
-                    level.word(),
-                    shown(name)
-                );
+                let reason = if is_where_all_start { "connections start in it" } else { "this connection is in it" };
+                refuse!(InUse, "{} {} cannot be dropped: {reason}", level.word(), shown(name));
             }
             Ok(Proposal::of(vec![level.entry(parent, id, name)], Vec::new()))
         }

@@ -48,7 +48,7 @@ impl<'a> Context<'a> {
         {
             [name] | ["public", name] => *name,
             ["system", name] if clauses.is_empty() => return system::table(scope, name).map(provider_as_source),
-            ["system", _] => refuse!(NotSupported, "the tables of schema system have only the present"),
+            ["system", _] => refuse!(NotSupported, "a table of schema system takes no clause of time"),
             [TARGET_SCHEMA, name] => {
                 let table = scope.catalog.table(scope.branch()?.id, name)?;
                 return Ok(provider_as_source(Arc::new(TableScan::for_write(

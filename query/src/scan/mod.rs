@@ -94,10 +94,14 @@ impl TableScan {
         let keys = keys::named_by(filters, &key_fields);
         let keys = keys.as_ref().map(|keys| keys.sorted());
         scope.paths.used(keys.is_some());
+        let is_key = |name: &str| key_fields.iter().any(|field| field.name == name);
+        let is_narrower = scope.is_in_transaction
+            && filters.iter().flat_map(Expr::column_refs).any(|column| !is_key(&column.name))
+            && scope.reads.has_room_for_filter(self.table.id);
         match &keys {
             _ if !self.when.is_open() || internal::with_id(self.table.id).is_some() => {}
-            Some(keys) => scope.reads.looked_up(&self.table, &key_fields, keys),
-            None => scope
+            Some(keys) if !is_narrower => scope.reads.looked_up(&self.table, &key_fields, keys),
+            _ => scope
                 .reads
                 .scanned(self.table.id, scope.is_in_transaction.then(|| self.lasting(session, filters)).flatten()),
         }

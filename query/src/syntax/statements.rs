@@ -57,6 +57,9 @@ pub(super) fn parse(text: &str, mut tokens: Vec<TokenWithSpan>) -> Result<(State
     let (unbuilt, mut parser) = (unbuilt_feature(&tokens), super::parser(tokens));
     let parsed = statement(text, &mut parser, with_provenance).and_then(|mut statement| {
         if parser.peek_token_ref().token != Token::EOF {
+            if is_word(&parser.token_at(parser.index().saturating_sub(1)).token, "of") || take(&mut parser, "AS OF") {
+                refuse!(Syntax, "syntax error: AS OF comes last, after ORDER BY and LIMIT");
+            }
             return parser.expected("the end of the statement", parser.peek_token()).refused();
         }
         if with_provenance && !matches!(statement, Statement::Query(_) | Statement::Explain { .. }) {

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, RecordBatch};
-use arrow::compute::nullif;
-use arrow::datatypes::TimestampMicrosecondType;
+use arrow::array::{ArrayRef, RecordBatch};
 use datafusion::execution::memory_pool::MemoryReservation;
 use quire_index::Keys;
 use quire_model::names::shown;
-use quire_model::{Code, Error, Field, FieldId, Period, Result, SystemField, Table, error};
+use quire_model::{Code, Error, Field, FieldId, Period, Result, SystemField, Table, Timestamp, error};
 use quire_proto::{CommitRequest, Footprint, Stamp};
-use quire_store::{Closing, Draft, OnOverlap, Staging, Unique, Written};
+use quire_store::{Closing, Draft, OnOverlap, Staging, Unique, Written, period_columns, periods_of};
 
 use crate::Scope;
 use crate::reads::widen;
@@ -75,23 +73,31 @@ impl<'a> Builder<'a> {
         })
     }
 
-    /// A row cannot store the commit as its end, since NULL there means none. So it gets no end, and is closed.
-    fn end_with_commit(&mut self, rows: RecordBatch) -> Result<RecordBatch> {
-        let Ok(place) = rows.schema_ref().index_of(SystemField::ValidTo.name()) else { return Ok(rows) };
-        let (ends, at_commit) = (rows.column(place).as_primitive::<TimestampMicrosecondType>(), self.closing.at_commit);
-        let is_commit: BooleanArray = ends.iter().map(|end| Some(end == Some(at_commit.0))).collect();
-        for row in is_commit.values().set_indices() {
-            self.closing
-                .close(self.draft.first_version + self.draft.row_count + row as u64, Period::since(at_commit))?;
-            self.closes = true;
+    /// Replaces the time that stands for the commit. As a start it becomes NULL. NULL as an end means none, so such
+    /// a row gets no end, and is closed.
+    fn with_commit(&mut self, rows: RecordBatch) -> Result<RecordBatch> {
+        let [Ok(from), Ok(to)] =
+            [SystemField::ValidFrom, SystemField::ValidTo].map(|end| rows.schema_ref().index_of(end.name()))
+        else {
+            return Ok(rows);
+        };
+        let at_commit = self.closing.at_commit;
+        let mut periods = periods_of(rows.column(from), rows.column(to), at_commit);
+        for (period, version) in periods.iter_mut().zip(self.draft.first_version + self.draft.row_count..) {
+            if period.to == at_commit {
+                (period.to, self.closes) = (Timestamp::NEVER, true);
+                self.closing.close(version, Period::since(at_commit))?;
+            } else if period.from == at_commit {
+                self.closing.assume_before(period.to);
+            }
         }
         let mut columns = rows.columns().to_vec();
-        columns[place] = nullif(ends, &is_commit)?;
+        [columns[from], columns[to]] = period_columns(&periods, at_commit);
         Ok(RecordBatch::try_new(rows.schema(), columns)?)
     }
 
     pub async fn push(&mut self, rows: RecordBatch) -> Result<()> {
-        let rows = self.end_with_commit(rows)?;
+        let rows = self.with_commit(rows)?;
         for rule in &mut self.rules {
             note(&mut rule.values, &columns_of(&rows, &rule.fields))
                 .map_err(|refusal| refusal.after_rows(self.draft.row_count))?;
@@ -117,6 +123,7 @@ impl<'a> Builder<'a> {
             table,
             written: draft.finish().await?,
             rules,
+            stamp_before: closing.stamp_before,
             closing: closes.then_some(closing),
             closed_keys,
             deleted,
@@ -131,6 +138,7 @@ pub(super) struct Built {
     rules: Vec<Rule>,
     /// `None` if the rows were made without closing any version, and so hold on any snapshot.
     closing: Option<Closing>,
+    stamp_before: Timestamp,
     closed_keys: Footprint,
     deleted: u64,
     updates_on_conflict: bool,
@@ -153,7 +161,20 @@ impl Built {
                 rules.push(Unique { fields: &rule.fields, window: Period::ALL, on_overlap });
             }
         }
-        closing.settle(&existing, &new, &rules).await.map_err(|refusal| self.named(refusal))?;
+        let settled = closing.settle(&existing, &new, &rules).await;
+        // The caller learns that a key is taken, even if a savepoint then undoes the statement.
+        for rule in self.rules.iter().filter(|_| scope.is_in_transaction) {
+            match (settled.is_err(), rule.values.whole) {
+                (true, true) => scope.reads.scanned(self.table.id, None),
+                (is_refused, false) if is_refused || rule.on_overlap == Some(OnOverlap::Skip) => {
+                    let keys: Vec<_> = rule.values.keys.iter().map(AsRef::as_ref).collect();
+                    scope.reads.looked_up(&self.table, &rule.fields, &keys);
+                }
+                _ => {}
+            }
+        }
+        settled.map_err(|refusal| self.named(refusal))?;
+        closing.stamp_before = closing.stamp_before.min(self.stamp_before);
         request.stamp_before = request.stamp_before.into_iter().chain(closing.stamp_before.stored_end()).min();
         // A delete tells the writer only its keys, so a row skipped for a unique value rests on the whole table.
         if closing.dropped_rows() > 0 && self.rules.iter().skip(1).any(|rule| rule.on_overlap == Some(OnOverlap::Skip))

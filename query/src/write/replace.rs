@@ -115,6 +115,10 @@ fn close(found: &RecordBatch, key_width: usize, portion: Period, builder: &mut B
         builder.closing.assume_before(portion.from);
     }
     periods.iter_mut().for_each(|period| *period = period.intersection(portion));
+    periods
+        .iter()
+        .filter(|period| period.from == at_commit)
+        .for_each(|period| builder.closing.assume_before(period.to));
     let versions = found.column(0).as_primitive::<Int64Type>().values().iter().zip(&periods);
     let is_first = versions.map(|(version, period)| builder.closing.close(*version as u64, *period).map(Some));
     let is_first = is_first.collect::<Result<BooleanArray>>()?;

@@ -44,7 +44,9 @@ impl Call<'_> {
     }
 
     async fn commit_work(&self, work: &mut Work, contest: &mut Contest) -> Result<Outcome> {
-        let Some(base) = work.base.clone().filter(|_| !work.steps.is_empty()) else { return Outcome::written(0, None) };
+        let Some(base) = work.base.clone().filter(|_| work.is_repeat || !work.steps.is_empty()) else {
+            return Outcome::written(0, None);
+        };
         let mut staging = Staging::new(self.reader.engine.files.clone(), base.id, base.snapshot.epoch);
         let mut request = work.request(&mut staging);
         let (mut checked, mut has_lost) = (base.snapshot.clone(), false);
@@ -54,6 +56,12 @@ impl Call<'_> {
             if let Some(first) = self.first(&scope).await? {
                 return self.repeat(&scope, first, &contest.digest, false).await;
             }
+            if work.is_repeat {
+                refuse!(
+                    Conflict,
+                    "the transaction ran as a repeat, and no longer has that idempotency key; try it again"
+                );
+            }
             work.check_definitions(&scope.catalog)?;
             if latest.epoch != checked.epoch {
                 refuse!(Conflict, "the writer has restarted since the transaction began; try it again");
@@ -61,7 +69,7 @@ impl Call<'_> {
             if request.stamp_before.is_some_and(|limit| limit <= latest.now.0.saturating_add(1)) {
                 refuse!(
                     Conflict,
-                    "a valid period that the transaction took to be in the future has begun; try it again"
+                    "a valid period that the transaction wrote or replaced has since begun or ended; try it again"
                 );
             }
             if has_lost {

@@ -151,10 +151,14 @@ impl Call<'_> {
                     Err(expired) => Err(expired),
                 };
                 let mut state = self.connection.state.lock();
+                let has_key = state.settings.current.idempotency_key.is_some();
                 state.settings = match is_commit && standing.is_ok() && outcome.is_ok() {
                     true => Layers::of(state.settings.lasting.clone()),
                     false => transaction.before.clone(),
                 };
+                drop(state);
+                // A key that the commit used up does not come back with the earlier settings.
+                self.settings.idempotency_key.iter().filter(|_| !has_key).for_each(|key| self.connection.used_key(key));
                 return outcome;
             }
             (_, Err(expired)) if expired.code == Code::TransactionExpired => return Err(expired),

@@ -16,7 +16,7 @@ use quire_store::{Snapshot, Staging};
 
 use crate::connection::Layers;
 use crate::fill::{Destination, destination, rows_of};
-use crate::repeats::Digest;
+use crate::repeats::{Digest, drain, without_returning};
 use crate::visits::Visit;
 use crate::{Call, Outcome};
 
@@ -43,6 +43,10 @@ pub(super) struct Work {
     pub steps: Vec<Step>,
     pub totals: Totals,
     savepoints: Vec<Savepoint>,
+    /// Tables that it altered, each with the number of steps whose outcome the new definition was checked against.
+    altered: Vec<(u64, usize)>,
+    /// Whether a write was passed over, because the idempotency key showed the transaction to be a repeat.
+    pub is_repeat: bool,
 }
 
 /// One statement's writes.
@@ -111,6 +115,15 @@ impl Work {
     /// Returns the settings of that moment. The savepoint stays.
     pub fn roll_back_to(&mut self, name: &str) -> Result<Layers> {
         let place = self.savepoint(name)?;
+        let kept = &self.steps[..self.savepoints[place].steps];
+        let keeps = |table| kept.iter().flat_map(|step| &step.changes).any(|change| change.table == table);
+        if self.altered.iter().any(|(table, steps)| *steps > kept.len() && keeps(*table)) {
+            refuse!(
+                InTransaction,
+                "a table was altered after savepoint {}, and its rows of that moment may not fit it; send ROLLBACK",
+                shown(name)
+            );
+        }
         self.savepoints.truncate(place + 1);
         let Savepoint { steps, totals, settings, .. } = &self.savepoints[place];
         self.steps.truncate(*steps);
@@ -216,8 +229,22 @@ impl Call<'_> {
 
     async fn write_step(&self, work: &mut Work, write: &Write) -> Result<Outcome> {
         let scope = self.scope_in(work).await?;
-        let prepared = self.interrupt.guard(write::prepare(&scope, write)).await?;
-        self.keep(work, &scope, prepared).await
+        let made = async {
+            let prepared = self.interrupt.guard(write::prepare(&scope, write)).await?;
+            self.keep(work, &scope, prepared).await
+        };
+        match made.await {
+            // A repeat runs into the rows that it wrote the first time.
+            Err(refusal) if refusal.code.sqlstate().starts_with("23") => {
+                let Some(first) = self.first(&scope).await? else { return Err(refusal) };
+                if write.returning.is_some() {
+                    return Err(without_returning(&first));
+                }
+                work.is_repeat = true;
+                Outcome::written(0, None)
+            }
+            outcome => outcome,
+        }
     }
 
     async fn keep(&self, work: &mut Work, scope: &Scope, prepared: Prepared) -> Result<Outcome> {
@@ -237,6 +264,11 @@ impl Call<'_> {
             (following, given) = (Some(adding), rows);
         }
         work.totals.is_digest_partial |= given.is_some() && following.is_none();
+        if let Some(adding) = self.first(&scope).await?.and(following.as_ref()) {
+            self.interrupt.guard(drain(given)).await?;
+            (work.totals.digest, work.is_repeat) = (adding.lock().clone(), true);
+            return Outcome::written(0, None);
+        }
         let existing = match destination(&scope, fill)? {
             Destination::Skipped => return Outcome::written(0, None),
             Destination::Existing(table) => Some(table),
@@ -267,6 +299,7 @@ impl Call<'_> {
         let altered = altered.and_then(|(name, branch)| Some(self.reader.catalog().find(branch, name)?.id().0));
         if let Some(table) = altered.filter(|table| work.written.iter().any(|written| written.table == *table)) {
             self.interrupt.guard(define::propose(&self.scope_in(work).await?, definition)).await?;
+            work.altered.push((table, work.steps.len()));
             // Its earlier statements did not tell the values of a new unique index.
             merge_footprint(&mut work.checked, Footprint { table, whole: true, keys: Vec::new() });
             merge_footprint(&mut work.written, Footprint { table, whole: true, keys: Vec::new() });
