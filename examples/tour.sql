@@ -62,6 +62,15 @@ FROM readings r JOIN stations s ON s.code = r.doc->>'station'
 -- A read by key goes through the key index.
 SELECT name, altitude FROM stations WHERE code = 'IZO';
 
+-- A policy hides rows from every query of a user, and the audit says who asked what.
+DEFINE USER guest;
+GRANT SELECT ON stations TO guest;
+DEFINE POLICY low ON stations USING (altitude < 2500);
+SET act_as = 'guest';
+SELECT name, altitude FROM stations;
+RESET act_as;
+SELECT acting_as, statement, row_count FROM system.audit WHERE acting_as = 'guest' ORDER BY logged_at;
+
 -- Commits wait in the write-ahead log until a flush moves them to plain Parquet files.
 FLUSH;
 SELECT table_name, row_count, bytes FROM system.segments ORDER BY table_name;

@@ -20,8 +20,8 @@ impl prost_build::ServiceGenerator for Traits {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=quire");
-    let files =
-        ["catalog", "storage", "coordinator", "writer", "indexer", "flight"].map(|name| format!("quire/{name}.proto"));
+    let files = ["access", "audit", "catalog", "storage", "coordinator", "writer", "indexer", "flight"]
+        .map(|name| format!("quire/{name}.proto"));
     prost_build::Config::new()
         .bytes(["."])
         .btree_map(["."])

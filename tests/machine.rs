@@ -37,6 +37,9 @@ pub struct State {
     pub object_bytes_read: u64,
     /// Strikes the call with this number.
     pub fault: Option<(u64, Fault)>,
+    /// Whether calls to the audit's disk are counted, and so can be struck.
+    pub counts_audit: bool,
+    pub fails_audit: bool,
     /// No file can be made, and no object put.
     pub is_full: bool,
     pub fails_syncs: bool,
@@ -67,6 +70,12 @@ fn apply(contents: &mut [u8], (offset, bytes): &Write) {
 }
 
 impl State {
+    pub fn keep_unsynced(&mut self, root: &str) {
+        for (_, (contents, unsynced)) in self.files.iter_mut().filter(|(path, _)| path.starts_with(root)) {
+            unsynced.drain(..).for_each(|write| apply(contents, &write));
+        }
+    }
+
     /// Of each write that was not synced, only the second half reaches the disk.
     fn cut_power(&mut self) {
         self.boot += 1;
@@ -93,9 +102,10 @@ impl Machine {
         self.state.lock().cut_power();
     }
 
-    pub fn count(&self, ending: &str) -> usize {
+    /// Files and objects, less those of the audit.
+ pub fn count(&self, ending: &str) -> usize {
         let state = self.state.lock();
-        state.objects.keys().chain(state.files.keys()).filter(|path| path.ends_with(ending)).count()
+        state.objects.keys().chain(state.files.keys()).filter(|path| path.ends_with(ending) && !path.starts_with("audit/")).count()
     }
 
     pub fn lose_folder(&self, root: &str) {
@@ -108,6 +118,9 @@ impl Handle {
         let mut state = self.machine.state.lock();
         if state.boot != self.boot {
             return Err(io::Error::other("the power is off"));
+        }
+        if self.root == "audit" && !state.counts_audit {
+            return if state.fails_audit { Err(io::ErrorKind::StorageFull.into()) } else { effect(&mut state) };
         }
         state.calls += 1;
         match state.fault.filter(|(call, _)| *call == state.calls).map(|(_, fault)| fault) {

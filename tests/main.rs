@@ -1,5 +1,6 @@
 //! Whole nodes in this process, on a simulated machine. `clients/` holds the tests of the built binary.
 
+mod audit;
 mod concurrency;
 mod faults;
 mod history;
@@ -7,6 +8,8 @@ mod indexer;
 mod machine;
 mod model;
 mod node;
+mod rules;
 mod scripts;
+mod secrecy;
 mod transactions;
 mod writer;

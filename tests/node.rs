@@ -63,12 +63,16 @@ impl Running {
             name: "test".into(),
             raft: machine.handle("raft"),
             wal: machine.handle("wal"),
+            audit: machine.handle("audit"),
             objects: machine.handle(""),
             clock: machine.handle(""),
             memory_bytes: MEMORY_BYTES,
             limits,
             raft_snapshot_every: 6,
             index_every: machine.state.lock().index_every.unwrap_or(Duration::MAX),
+            ship_every: Duration::MAX,
+            acl_budget: 1000,
+            issuer: None,
             spill_folder: spill.path().into(),
             spill_bytes: 1 << 30,
             defaults: Default::default(),
@@ -79,9 +83,14 @@ impl Running {
     }
 
     pub fn connect(&self) -> Client {
+        self.connect_as("root")
+    }
+
+    pub fn connect_as(&self, user: &str) -> Client {
         Client {
+            user: user.into(),
             reader: self.node.reader.clone(),
-            connection: Arc::new(self.node.reader.trust("root", "test", "test")),
+            connection: Arc::new(self.node.reader.trust(user, "test", "test").unwrap()),
         }
     }
 
@@ -100,6 +109,7 @@ impl Running {
 
 #[derive(Clone)]
 pub struct Client {
+    pub user: String,
     reader: Arc<Reader>,
     connection: Arc<Connection>,
 }

@@ -1,6 +1,7 @@
 //! Runs each script in `sql/` twice: with its rows in the tail, and with them staged and compacted after every statement.
 //!
-//! Besides SQL, a script may say `restart`, which cuts the power, and `names` before a query, to get its column names.
+//! Besides SQL, a script may say `restart`, which cuts the power; `login NAME`; and `names` before a query, to get its
+//! column names.
 
 use std::sync::Arc;
 
@@ -30,15 +31,20 @@ impl AsyncDB for Database {
             let restarted = node.take().unwrap().crash().await;
             self.client = node.insert(restarted).connect();
             Vec::new()
+        } else if let Some(user) = statement.strip_prefix("login ") {
+            self.client = self.node.lock().await.as_ref().unwrap().connect_as(user);
+            Vec::new()
         } else if let Some(query) = statement.strip_prefix("names ") {
             vec![self.client.table(query).await?.0]
         } else {
             self.client.table(statement).await?.1
         };
-        if self.flushes
-            && let Err(refusal) = self.client.attempt("COMPACT").await
-        {
-            assert!(["3D000", "25P02"].contains(&refusal.code.sqlstate()), "{refusal}");
+        if self.flushes {
+            let root = self.node.lock().await.as_ref().unwrap().connect();
+            if let Err(refusal) = if self.client.user == "root" { &self.client } else { &root }.attempt("COMPACT").await
+            {
+                assert!(["3D000", "25P02"].contains(&refusal.code.sqlstate()), "{refusal}");
+            }
         }
         Ok(DBOutput::Rows { types: Vec::new(), rows })
     }

@@ -1,6 +1,6 @@
 //! The command line. A flag beats its environment variable, which beats its key in the configuration file.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use clap::error::ErrorKind;
@@ -59,7 +59,42 @@ pub struct Serve {
     #[arg(long, value_parser = ["sync", "async"], default_value = "sync")]
     pub durability: String,
     #[command(flatten)]
+    pub tls: TlsFiles,
+    /// The URL of an OpenID Connect issuer, whose tokens then log in
+    #[arg(long, value_name = "URL")]
+    pub oidc_issuer: Option<String>,
+    /// What a token's `aud` must be or hold
+    #[arg(long, value_name = "NAME")]
+    pub oidc_audience: Option<String>,
+    /// The claim that lists a token's roles, such as realm_access.roles [default: roles]
+    #[arg(long, value_name = "CLAIM")]
+    pub oidc_roles_claim: Option<String>,
+    #[command(flatten)]
     pub budget: Budget,
+}
+
+#[derive(Args, Default)]
+pub struct TlsFiles {
+    /// This side's certificate and its chain, as PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_cert: Option<PathBuf>,
+    /// The certificate's private key, as PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+    /// The CA that has signed the other side's certificate, as PEM
+    #[arg(long, value_name = "FILE")]
+    pub tls_ca: Option<PathBuf>,
+}
+
+impl TlsFiles {
+    /// The certificate and its key.
+    pub fn identity(&self) -> Option<(&Path, &Path)> {
+        self.tls_cert.as_deref().zip(self.tls_key.as_deref())
+    }
+
+    pub fn are_given(&self) -> bool {
+        self.tls_cert.is_some() || self.tls_ca.is_some()
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -78,6 +113,9 @@ pub struct Budget {
     /// How much disk queries may spill to [default: 50GiB]
     #[arg(long, value_name = "SIZE")]
     pub spill_limit: Option<ByteSize>,
+    /// How many bitmap operations one caller's rules may cost on a table [default: 100000]
+    #[arg(long, value_name = "N")]
+    pub acl_budget: Option<usize>,
 }
 
 #[derive(Args, Default)]
@@ -88,9 +126,9 @@ pub struct Connect {
     /// Run a node of its own on this folder, in place of connecting
     #[arg(long, value_name = "DIR")]
     pub data: Option<PathBuf>,
-    /// Who logs in
-    #[arg(long, value_name = "NAME", default_value = "root")]
-    pub user: String,
+    /// Who logs in [default: whom the token or the certificate names, or else root]
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<String>,
     /// The namespace to start in
     #[arg(long, value_name = "NAME")]
     pub namespace: Option<String>,
@@ -100,6 +138,8 @@ pub struct Connect {
     /// The branch to start in
     #[arg(long, value_name = "NAME")]
     pub branch: Option<String>,
+    #[command(flatten, next_help_heading = "With grpc+tls://")]
+    pub tls: TlsFiles,
     #[command(flatten, next_help_heading = "With --data")]
     pub budget: Budget,
 }
@@ -171,22 +211,8 @@ pub struct Load {
     pub connect: Connect,
 }
 
-/// Flags of features that are not built. To ignore one, say a certificate's, would promise what is not done.
-const NOT_BUILT: [&str; 13] = [
-    "object-store",
-    "coordinators",
-    "cluster-secret",
-    "lease",
-    "recover",
-    "cache-size",
-    "tls-cert",
-    "tls-key",
-    "tls-ca",
-    "oidc-issuer",
-    "oidc-audience",
-    "oidc-roles-claim",
-    "acl-budget",
-];
+/// Flags of features that are not built. To ignore one would promise what is not done.
+const NOT_BUILT: [&str; 6] = ["object-store", "coordinators", "cluster-secret", "lease", "recover", "cache-size"];
 
 fn memory_size(text: &str) -> Result<ByteSize, String> {
     Some(text.parse()?).filter(|size| *size >= ByteSize::mib(64)).ok_or_else(|| "a node needs at least 64MiB".into())
@@ -194,9 +220,8 @@ fn memory_size(text: &str) -> Result<ByteSize, String> {
 
 fn url(text: &str) -> Result<String, &'static str> {
     match text.split_once("://") {
-        Some(("grpc" | "grpc+tcp", _)) => Ok(text.into()),
-        Some(("grpc+tls", _)) => Err("[0A000] TLS is not supported yet"),
-        _ => Err("expected grpc://HOST:PORT"),
+        Some(("grpc" | "grpc+tcp" | "grpc+tls", _)) => Ok(text.into()),
+        _ => Err("expected grpc://HOST:PORT or grpc+tls://HOST:PORT"),
     }
 }
 
@@ -256,7 +281,36 @@ pub fn parse() -> Command {
     if let Command::Sql(Sql { connect, .. }) | Command::Load(Load { connect, .. }) = &mut command {
         choose_node(connect, given).unwrap_or_else(|cause| program.error(ErrorKind::ArgumentConflict, cause).exit());
     }
+    check_pairs(&command).unwrap_or_else(|cause| program.error(ErrorKind::MissingRequiredArgument, cause).exit());
     command
+}
+
+/// Half of a safeguard is refused. Clap's own `requires` passes over values from the configuration file.
+fn check_pairs(command: &Command) -> Result<(), &'static str> {
+    match command {
+        Command::Serve(Serve { tls, .. })
+        | Command::Sql(Sql { connect: Connect { tls, .. }, .. })
+        | Command::Load(Load { connect: Connect { tls, .. }, .. })
+            if tls.tls_cert.is_some() != tls.tls_key.is_some() =>
+        {
+            Err("--tls-cert and --tls-key go together")
+        }
+        Command::Serve(Serve { tls, .. }) if tls.are_given() && tls.identity().is_none() => {
+            Err("--tls-ca needs --tls-cert and --tls-key")
+        }
+        Command::Serve(serve) if serve.oidc_issuer.is_some() != serve.oidc_audience.is_some() => {
+            Err("--oidc-issuer and --oidc-audience go together")
+        }
+        Command::Serve(serve) if serve.oidc_roles_claim.is_some() && serve.oidc_issuer.is_none() => {
+            Err("--oidc-roles-claim needs --oidc-issuer")
+        }
+        Command::Sql(Sql { connect, .. }) | Command::Load(Load { connect, .. })
+            if connect.tls.are_given() && connect.url.as_ref().is_some_and(|url| !url.starts_with("grpc+tls:")) =>
+        {
+            Err("the --tls-* flags need a grpc+tls:// URL")
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A server's configuration may name both a folder and a URL; then the more specific source wins, or else the URL.

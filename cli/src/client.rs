@@ -15,17 +15,19 @@ use arrow_flight::sql::{
 use arrow_flight::{FlightData, FlightDescriptor, FlightInfo};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use prost::Message;
+use quire_doors::Port;
 use quire_doors::flight::{ABORT, Flight, WINDOW_BYTES, refusal};
-use quire_model::{Code, Error, Result, error};
-use quire_reader::Rows;
+use quire_model::catalog::ROOT;
+use quire_model::{Code, Error, Result, error, refuse};
+use quire_reader::{Rows, is_token};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use tonic::transport::{Channel, Endpoint};
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
-use crate::arguments::Connect;
+use crate::arguments::{Connect, TlsFiles};
 use crate::node::{Node, Parts};
 
-const DEFAULT_URL: &str = "grpc://127.0.0.1:8815";
+const DEFAULT_ADDRESS: &str = "127.0.0.1:8815";
 const PROGRAM: &str = concat!("quire/", env!("CARGO_PKG_VERSION"));
 
 pub struct Client {
@@ -44,13 +46,7 @@ impl Client {
     pub async fn connect(to: &Connect) -> Result<Self> {
         let mut client = match &to.data {
             Some(data) => Self::on_folder(data, to).await?,
-            None => {
-                let password = std::env::var("QUIRE_PASSWORD");
-                let password = password.map_err(|_| {
-                    error!(WrongLogin, "set QUIRE_PASSWORD; a new server saves root's in root.password in its folder")
-                })?;
-                Self::log_in(to.url.as_deref().unwrap_or(DEFAULT_URL), &to.user, &password).await?
-            }
+            None => Self::on_server(to).await?,
         };
         for (name, value) in [("namespace", &to.namespace), ("database", &to.database), ("branch", &to.branch)] {
             if let Some(value) = value
@@ -63,16 +59,31 @@ impl Client {
         Ok(client)
     }
 
-    pub async fn log_in(url: &str, user: &str, password: &str) -> Result<Self> {
-        let mut client = Self::reach(url).await?;
+    async fn on_server(to: &Connect) -> Result<Self> {
+        let Some(password) = std::env::var("QUIRE_PASSWORD").ok().or(to.tls.identity().map(|_| String::new())) else {
+            refuse!(WrongLogin, "set QUIRE_PASSWORD; a new server saves root's in root.password in its folder");
+        };
+        let names_user = password.is_empty() || is_token(&password);
+        let user = to.user.as_deref().unwrap_or(if names_user { "" } else { ROOT });
+        let usual = format!("{}://{DEFAULT_ADDRESS}", if to.tls.are_given() { "grpc+tls" } else { "grpc" });
+        Self::log_in(to.url.as_ref().unwrap_or(&usual), &to.tls, user, &password).await
+    }
+
+    pub async fn log_in(url: &str, tls: &TlsFiles, user: &str, password: &str) -> Result<Self> {
+        let mut client = Self::reach(url, tls).await?;
         client.flight.handshake(user, password).await.map_err(refusal)?;
         Ok(client)
     }
 
-    async fn reach(url: &str) -> Result<Self> {
-        let address = url.split_once("://").map_or(url, |(_, address)| address);
-        let endpoint =
-            Endpoint::from_shared(format!("http://{address}")).and_then(|endpoint| endpoint.user_agent(PROGRAM));
+    async fn reach(url: &str, tls: &TlsFiles) -> Result<Self> {
+        let endpoint = match url.split_once("://").unwrap_or(("", url)) {
+            ("grpc+tls", address) => {
+                let config = tls_config(tls)?;
+                Endpoint::from_shared(format!("https://{address}")).and_then(|endpoint| endpoint.tls_config(config))
+            }
+            (_, address) => Endpoint::from_shared(format!("http://{address}")),
+        };
+        let endpoint = endpoint.and_then(|endpoint| endpoint.user_agent(PROGRAM));
         let channel = async {
             endpoint?
                 .initial_stream_window_size(WINDOW_BYTES)
@@ -97,14 +108,13 @@ impl Client {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
         let (node, stop) =
             (Node::start(Parts::in_folder(data, "embedded", &to.budget)?).await?, CancellationToken::new());
-        if node.reader.catalog().user(&to.user).is_none() {
-            node.stop(false).await;
-            return Err(error!(WrongLogin, "there is no such user"));
-        }
         let (door, address) = (Flight::new(node.reader.clone()), listener.local_addr()?.to_string());
-        let token = door.trusted_token(&to.user, PROGRAM);
-        tokio::spawn(door.serve(listener, stop.clone()));
-        let mut client = Self::reach(&address).await?;
+        let Ok(token) = door.trusted_token(to.user.as_deref().unwrap_or(ROOT), PROGRAM) else {
+            node.stop(false).await;
+            refuse!(WrongLogin, "there is no such user, or it is disabled");
+        };
+        tokio::spawn(door.serve(Port { listener, tls: None }, stop.clone()));
+        let mut client = Self::reach(&address, &TlsFiles::default()).await?;
         client.flight.set_token(token);
         client.own_node = Some((node, stop));
         Ok(client)
@@ -222,6 +232,19 @@ impl Client {
         })?;
         Ok(DoPutUpdateResult::decode(reply.unwrap_or_default().app_metadata).map_err(malformed)?.record_count as u64)
     }
+}
+
+/// Without a CA, the server's certificate must be one that the machine trusts.
+fn tls_config(files: &TlsFiles) -> Result<ClientTlsConfig> {
+    let read = |path: &Path| std::fs::read(path).map_err(|cause| Error::from(cause).within(path.display()));
+    let config = match &files.tls_ca {
+        Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(ca)?)),
+        None => ClientTlsConfig::new().with_native_roots(),
+    };
+    Ok(match files.identity() {
+        Some((certificate, key)) => config.identity(Identity::from_pem(read(certificate)?, read(key)?)),
+        None => config,
+    })
 }
 
 pub struct UpdateHandle(Vec<u8>);

@@ -3,7 +3,6 @@
 use std::io::{IsTerminal, stdin, stdout};
 
 use quire_model::Result;
-use quire_model::catalog::ROOT;
 use quire_reader::syntax;
 
 use crate::arguments::{Connect, Format};
@@ -15,8 +14,7 @@ const TOUR: &str = include_str!("../../examples/tour.sql");
 
 pub async fn run() -> Result<()> {
     let folder = tempfile::Builder::new().prefix("quire-demo-").tempdir()?;
-    let client =
-        Client::connect(&Connect { data: Some(folder.path().into()), user: ROOT.into(), ..Connect::default() }).await?;
+    let client = Client::connect(&Connect { data: Some(folder.path().into()), ..Connect::default() }).await?;
     let mut runner = Runner { client, format: Format::Table, parameters: Vec::new() };
     let outcome = tour(&mut runner).await;
     runner.client.close().await;

@@ -13,8 +13,9 @@ use quire_model::catalog::{ROOT, first_entries};
 use quire_model::settings::Settings;
 use quire_model::{Clock, Error, Result, SystemClock, error, password, refuse};
 use quire_proto::{Coordinator as _, Definition};
-use quire_query::Engine;
-use quire_reader::Reader;
+use quire_query::{Engine, Governance};
+use quire_reader::{Issuer, Reader};
+use quire_store::audit::Audit;
 use quire_store::disk::{Disk, LocalDisk, create_folder, sync_path};
 use quire_store::objects::{LocalObjects, Objects};
 use quire_store::{Branches, CatalogCopy, Files, layout};
@@ -24,6 +25,7 @@ use sysinfo::System;
 use crate::arguments::Budget;
 
 const DEFAULT_SPILL_BYTES: u64 = 50 << 30;
+const DEFAULT_ACL_BUDGET: usize = 100_000;
 const RAFT_SNAPSHOT_EVERY: u64 = 1000;
 
 /// Its threads have room for the deepest statement that the limits allow. Stack that is not used costs no memory.
@@ -40,6 +42,7 @@ pub struct Parts {
     pub name: String,
     pub raft: Arc<dyn Disk>,
     pub wal: Arc<dyn Disk>,
+    pub audit: Arc<dyn Disk>,
     pub objects: Arc<dyn Objects>,
     pub clock: Arc<dyn Clock>,
     pub memory_bytes: usize,
@@ -47,6 +50,10 @@ pub struct Parts {
     pub raft_snapshot_every: u64,
     /// How often the indexer looks for work.
     pub index_every: Duration,
+    /// How often the audit goes to the object store.
+    pub ship_every: Duration,
+    pub acl_budget: usize,
+    pub issuer: Option<Issuer>,
     pub spill_folder: PathBuf,
     pub spill_bytes: u64,
     pub defaults: Settings,
@@ -84,12 +91,16 @@ impl Parts {
             name: name.into(),
             raft: Arc::new(LocalDisk::open(&data.join("raft"))?),
             wal: Arc::new(LocalDisk::open(&data.join("wal"))?),
+            audit: Arc::new(LocalDisk::open(&data.join("audit"))?),
             objects: Arc::new(LocalObjects::open(&data.join("objects"))?),
             clock: Arc::new(SystemClock),
             memory_bytes,
             limits: Limits::within(memory_bytes),
             raft_snapshot_every: RAFT_SNAPSHOT_EVERY,
             index_every: Duration::from_secs(1),
+            ship_every: Duration::from_secs(1),
+            acl_budget: budget.acl_budget.unwrap_or(DEFAULT_ACL_BUDGET),
+            issuer: None,
             spill_folder,
             spill_bytes: budget.spill_limit.map_or(DEFAULT_SPILL_BYTES, |limit| limit.as_u64()),
             defaults: Settings::default(),
@@ -123,6 +134,7 @@ pub struct Node {
     writer: Arc<Writer>,
     indexer: Arc<Indexer>,
     coordinator: Arc<Coordinator>,
+    audit: Arc<Audit>,
     _lock: Option<File>,
 }
 
@@ -161,6 +173,7 @@ impl Node {
         }
         // A quarter for the cache and half for statements. The rest is for tails, queues and the allocator.
         let files = Files::new(objects.clone(), memory_bytes / 4);
+        let audit = Audit::start(name.clone(), parts.audit, objects, coordinator.clone(), parts.ship_every);
         let engine = Engine::new(
             files.clone(),
             clock.clone(),
@@ -168,6 +181,7 @@ impl Node {
             memory_bytes / 2,
             &parts.spill_folder,
             parts.spill_bytes,
+            Governance { coordinator: coordinator.clone(), audit: audit.clone(), acl_budget: parts.acl_budget },
         )?;
         let writer = Writer::start(Context {
             node: name,
@@ -181,8 +195,9 @@ impl Node {
         .await?;
         let branches = Arc::new(Branches::new(writer.clone(), files.pins.clone()));
         let indexer = Indexer::start(catalog.clone(), branches.clone(), files, limits.sizes, parts.index_every).await;
-        let reader = Reader::new(engine, catalog, branches, coordinator.clone(), indexer.clone(), parts.defaults);
-        Ok(Self { reader: Arc::new(reader), writer, indexer, coordinator, _lock: parts.lock })
+        let reader =
+            Reader::new(engine, catalog, branches, coordinator.clone(), indexer.clone(), parts.defaults, parts.issuer);
+        Ok(Self { reader: Arc::new(reader), writer, indexer, coordinator, audit, _lock: parts.lock })
     }
 
     /// Waits for a fault after which the node must not go on.
@@ -200,6 +215,7 @@ impl Node {
             self.indexer.collect_or_warn().await;
         }
         self.writer.stop().await;
+        self.audit.stop().await;
         self.coordinator.stop().await;
     }
 }

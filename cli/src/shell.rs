@@ -46,7 +46,7 @@ pub(crate) async fn run(runner: &mut Runner) -> Result<()> {
             (_, script) if script.rest.is_some() => continue,
             (_, script) => script.complete.into_iter().map(str::to_owned).collect(),
         };
-        if editor.add_history_entry(std::mem::take(&mut typed)).unwrap_or(false) {
+        if editor.add_history_entry(syntax::without_secrets(&std::mem::take(&mut typed))).unwrap_or(false) {
             history.iter().for_each(|file| drop(editor.append_history(file)));
         }
         for statement in statements {

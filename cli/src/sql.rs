@@ -61,8 +61,9 @@ impl Runner {
         for (number, statement) in (1..).zip(&statements) {
             self.statement(statement).await.map_err(|mut refusal| {
                 if statements.len() > 1 {
+                    let told = syntax::without_secrets(statement);
                     refusal.message +=
-                        &format!(" (in statement {number}: {})", shown(statement.lines().next().unwrap_or_default()));
+                        &format!(" (in statement {number}: {})", shown(told.lines().next().unwrap_or_default()));
                 }
                 refusal
             })?;

@@ -18,7 +18,8 @@ use prost::Message;
 use quire_model::{Error, Result, error};
 use quire_proto::command::Kind;
 use quire_proto::{
-    Command, Definition, Empty, FollowCatalogReply, FollowCatalogRequest, Placement, Refusal, TakeEpochRequest,
+    AnchorsReply, AuditAnchor, Command, Definition, Empty, FollowCatalogReply, FollowCatalogRequest, HistoryReply,
+    Placement, Refusal, TakeEpochRequest,
 };
 use quire_store::disk::Disk;
 
@@ -122,6 +123,19 @@ impl quire_proto::Coordinator for Coordinator {
     async fn publish(&self, placement: Placement) -> Result<Empty, Refusal> {
         self.propose(Kind::Publish(placement)).await?;
         Ok(Empty {})
+    }
+
+    async fn history(&self, _: Empty) -> Result<HistoryReply, Refusal> {
+        Ok(HistoryReply { definitions: self.machine.watch().borrow().state.history() })
+    }
+
+    async fn anchor(&self, anchor: AuditAnchor) -> Result<Empty, Refusal> {
+        self.propose(Kind::Anchor(anchor)).await?;
+        Ok(Empty {})
+    }
+
+    async fn anchors(&self, _: Empty) -> Result<AnchorsReply, Refusal> {
+        Ok(AnchorsReply { anchors: self.machine.watch().borrow().state.anchors.values().cloned().collect() })
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use quire_model::{Result, error, refuse};
 use quire_proto::command::Kind;
-use quire_proto::{Catalog, Command, CoordinatorState, Definition, Entry, Placement, entry};
+use quire_proto::{AuditAnchor, Catalog, Command, CoordinatorState, Definition, Entry, Placement, entry};
 
 #[derive(Default)]
 pub struct State {
@@ -15,6 +15,8 @@ pub struct State {
     /// One for each branch.
     placements: BTreeMap<u64, Placement>,
     last_epoch: u64,
+    /// By chain.
+    pub anchors: BTreeMap<String, AuditAnchor>,
 }
 
 impl State {
@@ -26,11 +28,25 @@ impl State {
         Catalog { version: self.version(), next_id: self.next_id, entries: self.entries.values().cloned().collect() }
     }
 
+    /// The entries are left out: they hold verifiers of passwords.
+    pub fn history(&self) -> Vec<Definition> {
+        let told = |made: &Definition| Definition { drop: Vec::new(), put: Vec::new(), ..made.clone() };
+        self.history.iter().map(told).collect()
+    }
+
     /// Returns the placement that the command was about, if it was about one.
     pub fn apply(&mut self, command: Command) -> Result<Placement> {
         let gone = || error!(UnknownDatabase, "the branch has been dropped");
         match command.kind.ok_or_else(|| error!(NotSupported, "the command is newer than this build"))? {
             Kind::Define(definition) => self.define(definition).map(|()| Placement::default()),
+            Kind::Anchor(anchor) => {
+                let records = |anchor: &AuditAnchor| anchor.head.as_ref().map_or(0, |head| head.records);
+                if self.anchors.get(&anchor.chain).is_some_and(|held| records(held) > records(&anchor)) {
+                    refuse!(Conflict, "audit chain {} is anchored at a later record", anchor.chain);
+                }
+                self.anchors.insert(anchor.chain.clone(), anchor);
+                Ok(Placement::default())
+            }
             Kind::TakeEpoch(request) => {
                 let placement = self.placements.get_mut(&request.branch).ok_or_else(gone)?;
                 self.last_epoch += 1;
@@ -78,8 +94,8 @@ impl State {
     }
 
     pub fn stored(&self) -> CoordinatorState {
-        let (history, placements) = (self.history.clone(), self.placements.clone());
-        CoordinatorState { catalog: Some(self.catalog()), history, placements, last_epoch: self.last_epoch }
+        let (history, placements, anchors) = (self.history.clone(), self.placements.clone(), self.anchors.clone());
+        CoordinatorState { catalog: Some(self.catalog()), history, placements, last_epoch: self.last_epoch, anchors }
     }
 
     pub fn from_stored(stored: CoordinatorState) -> Self {
@@ -90,6 +106,7 @@ impl State {
             history: stored.history,
             placements: stored.placements,
             last_epoch: stored.last_epoch,
+            anchors: stored.anchors,
         }
     }
 }

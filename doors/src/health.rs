@@ -6,12 +6,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
-use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::Server;
 
-pub async fn serve(listener: TcpListener, ready: Arc<AtomicBool>) -> std::io::Result<()> {
+use crate::Port;
+
+pub async fn serve(port: Port, ready: Arc<AtomicBool>) -> quire_model::Result<()> {
     let readiness = async move || match ready.load(Ordering::Relaxed) {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
     };
-    axum::serve(listener, Router::new().route("/healthz", get("alive\n")).route("/readyz", get(readiness))).await
+    let routes = Router::new().route("/healthz", get("alive\n")).route("/readyz", get(readiness));
+    port.serve(Server::builder().accept_http1(true), routes, CancellationToken::new()).await
 }

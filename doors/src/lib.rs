@@ -2,3 +2,6 @@
 
 pub mod flight;
 pub mod health;
+mod port;
+
+pub use port::{Port, Tls};

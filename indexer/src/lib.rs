@@ -1,9 +1,10 @@
 //! The indexer role: the lazy phase, which never changes a source row and never delays a commit.
 //!
-//! It follows each branch, compacts its segments, and collects the files that nothing needs any more.
+//! It follows each branch, compacts its segments, builds their value indexes, and collects the files that nothing needs any more.
 
 mod collect;
 mod policy;
+mod valued;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use quire_model::{BranchId, CommitId, Result, TableId, error};
+use quire_model::{BranchId, CommitId, Result, Table, TableId, error};
 use quire_proto::{CatchUpRequest, EditRequest, Empty, FlushRequest, Refusal, SyncRequest};
 use quire_store::{Branches, CatalogCopy, Compaction, Files, Sizes, Snapshot, Staging};
 use tokio::time::Instant;
@@ -91,13 +92,21 @@ impl Indexer {
     /// Does the work that is due for the branch's durable commits, and moves its offset past them.
     async fn follow(&self, branch: BranchId, effort: Option<Effort>) -> Result<()> {
         let _alone = self.compacting.lock().await;
-        let (snapshot, version) = (self.branches.snapshot(branch).await?, self.catalog.current().version);
+        let (mut snapshot, catalog) = (self.branches.snapshot(branch).await?, self.catalog.current());
+        // A large write is indexed once a manifest lists it.
+        let waits = |table: &Arc<Table>| {
+            snapshot.table(table.id).has_staged() && !valued::fields(&catalog, table.id).is_empty()
+        };
+        if catalog.tables(branch).any(waits) {
+            self.branches.writer.flush(FlushRequest { branch: branch.0 }).await?;
+            snapshot = self.branches.snapshot(branch).await?;
+        }
         let known = self.followed.lock().get(&branch).copied();
         let head_since =
             known.filter(|known| known.head == snapshot.head).map_or_else(Instant::now, |known| known.head_since);
         let is_idle = head_since.elapsed() >= self.round.saturating_mul(QUIET_ROUNDS);
         let effort = effort.unwrap_or(if is_idle { Effort::Idle } else { Effort::Busy });
-        let settled = Some((snapshot.manifest.number, version, effort));
+        let settled = Some((snapshot.manifest.number, catalog.version, effort));
         if effort == Effort::Full || known.is_none_or(|known| known.settled != settled) {
             for table in snapshot.manifest.tables.keys() {
                 self.compact(branch, TableId(*table), effort).await?;
@@ -113,17 +122,21 @@ impl Indexer {
         let mut steps_left = None;
         loop {
             let snapshot: Snapshot = self.branches.snapshot(branch).await?;
-            let Some(table) = self.catalog.current().table_with(branch, table).cloned() else { return Ok(()) };
-            let compaction = Compaction::new(&snapshot, &table, &self.files).await?;
+            let catalog = self.catalog.current();
+            let Some(table) = catalog.table_with(branch, table) else { return Ok(()) };
+            let compaction = Compaction::new(&snapshot, table, valued::fields(&catalog, table.id), &self.files).await?;
             let standings = compaction.survey().await?;
-            let steps_left = steps_left.get_or_insert(2 * standings.len() + 1);
-            let policy = Policy { branch, effort, sizes: self.sizes };
-            let Some(group) = policy.next(standings, &compaction.closure_files).filter(|_| *steps_left > 0) else {
-                return Ok(());
-            };
-            *steps_left -= 1;
+            let steps_left = steps_left.get_or_insert(3 * standings.len() + 1);
+            let Some(fewer) = steps_left.checked_sub(1) else { return Ok(()) };
+            *steps_left = fewer;
             let mut staging = Staging::new(self.files.clone(), branch, snapshot.epoch);
-            let edit = Some(compaction.run(&group, effort == Effort::Full, self.sizes, &mut staging).await?);
+            let edit = match (Policy { branch, effort, sizes: self.sizes }).next(standings, &compaction.closure_files) {
+                Some(group) => Some(compaction.run(&group, effort == Effort::Full, self.sizes, &mut staging).await?),
+                None => compaction.index_values(&mut staging).await?,
+            };
+            if edit.is_none() {
+                return Ok(());
+            }
             let (request, writer) = (
                 EditRequest { branch: branch.0, epoch: snapshot.epoch.0, edit, indexed: 0 },
                 self.branches.writer.clone(),

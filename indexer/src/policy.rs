@@ -31,7 +31,8 @@ impl Policy {
     /// `None` if there is nothing to do. The group is empty if only closure files are to be merged.
     pub fn next(&self, standings: Vec<Standing>, closure_files: &[Closures]) -> Option<Vec<Standing>> {
         let is_own = |file: &File| layout::origin(&file.path).is_some_and(|(branch, _)| branch == self.branch);
-        let has_own_segment = standings.iter().flat_map(|standing| layout::files_of(&standing.segment)).any(is_own);
+        let has_own_segment =
+            standings.iter().flat_map(|standing| layout::written_files_of(&standing.segment)).any(is_own);
         // Rewriting a table that the branch has never written would only copy what it shares.
         if self.effort != Effort::Full
             && !has_own_segment
@@ -77,7 +78,7 @@ impl Policy {
 
     /// Whether merging it with others would leave about as many segments.
     fn is_full(&self, standing: &Standing) -> bool {
-        let bytes: u64 = layout::files_of(&standing.segment).map(|file| file.bytes).sum();
+        let bytes: u64 = layout::written_files_of(&standing.segment).map(|file| file.bytes).sum();
         standing.segment.row_count as usize > self.sizes.segment_rows / 2
             || bytes as usize > self.sizes.segment_bytes / 4
     }

@@ -10,6 +10,8 @@ use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::planner::ExprPlanner;
 use datafusion::prelude::SessionConfig;
 use quire_model::{Clock, Result};
+use quire_proto::Coordinator;
+use quire_store::audit::Audit;
 use quire_store::{Files, Sizes};
 
 use crate::errors::Refused;
@@ -20,6 +22,15 @@ pub struct Engine {
     pub files: Files,
     pub(crate) sizes: Sizes,
     pub clock: Arc<dyn Clock>,
+    pub governance: Governance,
+}
+
+/// What access control and the tables of `system` need of the node.
+pub struct Governance {
+    pub coordinator: Arc<dyn Coordinator>,
+    pub audit: Arc<Audit>,
+    /// How many bitmap operations one caller's rules may cost on a table.
+    pub acl_budget: usize,
 }
 
 impl Engine {
@@ -31,6 +42,7 @@ impl Engine {
         memory_bytes: usize,
         spill_folder: &Path,
         spill_bytes: u64,
+        governance: Governance,
     ) -> Result<Self> {
         let spill = DiskManagerBuilder::default().with_mode(DiskManagerMode::Directories(vec![spill_folder.into()]));
         let runtime = RuntimeEnvBuilder::new()
@@ -48,7 +60,7 @@ impl Engine {
             .with_physical_optimizer_rule(Arc::new(crate::plan::YieldingJoins))
             .build();
         datafusion_functions_json::register_all(&mut state).refused()?;
-        Ok(Self { planners: crate::plan::planners(&state), state, files, sizes, clock })
+        Ok(Self { planners: crate::plan::planners(&state), state, files, sizes, clock, governance })
     }
 
     /// Takes bytes from the statements' shared memory until the result is dropped, or refuses with `53200`.

@@ -81,7 +81,7 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
         DataFusionError::NotImplemented(_) if whole.contains("logical expression WindowFunction") => {
             error!(Windowing, "a window function belongs in the outputs or in ORDER BY; filter on it from a subquery")
         }
-        DataFusionError::Plan(_) if whole.contains("._version") && whole.contains("GROUP BY") => {
+        DataFusionError::Plan(_) if whole.contains(crate::govern::STORED_MARK) && whole.contains("GROUP BY") => {
             error!(Grouping, "a write cannot hold an aggregate outside a subquery")
         }
         DataFusionError::ArrowError(cause, _) => cause.as_ref().into(),

@@ -1,17 +1,20 @@
-//! What the catalog says of itself: `INFO FOR …`, and a table's schema.
+//! What the catalog says of itself: `INFO FOR …`, and the tables' schemas. A caller is told of what it has a right on.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, StringViewArray};
 use arrow::datatypes::{Schema, SchemaRef};
+use quire_model::access::word;
 use quire_model::catalog::Relation;
 use quire_model::names::quoted;
-use quire_model::{FieldId, Result, Table};
+use quire_model::rules::Rule;
+use quire_model::{Code, FieldId, Result, Table};
 
-use crate::output::client_field;
+use crate::output::{client_field, client_schema};
 use crate::plan::Planner;
-use crate::{Rows, Scope};
+use crate::system::SYSTEM_TABLES;
+use crate::{Rows, Scope, system};
 
 /// The key of a table's schema metadata that says whether it is a `table`, a `collection` or a `view`.
 pub const KIND_KEY: &str = "quire.kind";
@@ -24,14 +27,45 @@ fn kind(relation: &Relation) -> &'static str {
     }
 }
 
-/// The fields that `*` gives of a table or view.
-pub fn table_schema(scope: &Scope, name: &str) -> Result<SchemaRef> {
-    let relation = scope.catalog.relation(scope.branch()?.id, name)?;
+/// A table or a view, for a door's catalog calls.
+pub struct Listed {
+    pub is_of_system: bool,
+    pub name: String,
+    pub is_view: bool,
+    /// The fields that `*` gives, if they were asked for.
+    pub schema: SchemaRef,
+}
+
+pub fn listing(scope: &Scope, with_fields: bool) -> Result<Vec<Listed>> {
+    let Ok(branch) = scope.branch() else { return Ok(Vec::new()) };
+    let mut listed = Vec::new();
+    for (name, relation) in scope.catalog.relations(branch.id).filter(|(_, relation)| scope.knows(relation.id())) {
+        let schema = if with_fields { table_schema(scope, relation)? } else { Schema::empty().into() };
+        listed.push(Listed {
+            is_of_system: false,
+            name: name.into(),
+            is_view: matches!(relation, Relation::View(_)),
+            schema,
+        });
+    }
+    for (name, table) in SYSTEM_TABLES.into_iter().filter_map(|name| Some((name, system::table(scope, name).ok()?))) {
+        listed.push(Listed {
+            is_of_system: true,
+            name: name.into(),
+            is_view: false,
+            schema: client_schema(table.schema().fields()),
+        });
+    }
+    Ok(listed)
+}
+
+fn table_schema(scope: &Scope, relation: &Relation) -> Result<SchemaRef> {
     let fields: Vec<_> = match relation {
         Relation::Table(table) => table.visible_fields().map(|field| client_field(&field.arrow())).collect(),
-        Relation::View(view) => {
-            Planner::new(scope).view(view)?.schema().fields().iter().map(|field| client_field(field)).collect()
-        }
+        Relation::View(view) => match Planner::new(scope).view(view) {
+            Err(refusal) if refusal.code == Code::Denied => Vec::new(),
+            plan => plan?.schema().fields().iter().map(|field| client_field(field)).collect(),
+        },
     };
     Ok(Arc::new(Schema::new_with_metadata(fields, HashMap::from([(KIND_KEY.into(), kind(relation).into())]))))
 }
@@ -51,12 +85,13 @@ pub fn info(scope: &Scope, table: Option<&str>) -> Result<Rows> {
         };
         (kind(relation), name.to_owned(), definition)
     };
-    let rows =
-        match table.map(|name| scope.catalog.relation(branch, name).map(|relation| (name, relation))).transpose()? {
-            None => scope.catalog.relations(branch).map(summary).collect(),
-            Some((_, Relation::Table(table))) => parts(table),
-            Some(view) => vec![summary(view)],
-        };
+    let rows = match table.map(|name| scope.relation(name).map(|relation| (name, relation))).transpose()? {
+        None => {
+            scope.catalog.relations(branch).filter(|(_, relation)| scope.knows(relation.id())).map(summary).collect()
+        }
+        Some((_, Relation::Table(table))) => [parts(table), rules(scope, table)].concat(),
+        Some(view) => vec![summary(view)],
+    };
     Rows::of(vec![
         ("kind", text(rows.iter().map(|row| row.0))),
         ("name", text(rows.iter().map(|row| row.1.as_str()))),
@@ -83,6 +118,33 @@ fn parts(table: &Table) -> Vec<(&'static str, String, String)> {
         (kind, index.name.clone(), format!("{word} ({})", names(&FieldId::all(&index.fields))))
     });
     fields.chain([key]).chain(checks).chain(indexes).collect()
+}
+
+/// For admins alone: a rule's text may itself be a secret.
+fn rules(scope: &Scope, table: &Table) -> Vec<(&'static str, String, String)> {
+    let Some(rules) = scope.catalog.rules(table.id).filter(|_| scope.is_admin) else { return Vec::new() };
+    let told = |(kind, rule): (&'static str, &Rule)| {
+        let (stored, text) = (&rule.stored, &rule.stored.text);
+        let roles = stored.roles.iter().filter_map(|id| Some(quoted(&scope.catalog.principals.with_id(*id)?.name)));
+        let roles = roles.collect::<Vec<_>>().join(", ");
+        let definition = match rule.table.fields.iter().find(|field| field.id.0 == stored.field) {
+            Some(field) if roles.is_empty() => format!("FIELD {} USING ({text})", quoted(&field.name)),
+            Some(field) => format!("FIELD {} USING ({text}) EXCEPT {roles}", quoted(&field.name)),
+            None => format!(
+                "{}FOR {} TO {roles} USING ({text})",
+                if stored.is_restrictive { "AS RESTRICTIVE " } else { "" },
+                stored.command.map_or("ALL", |_| word(stored.command()))
+            ),
+        };
+        (kind, stored.name.clone(), definition)
+    };
+    let switches = [
+        (rules.stored.enforces_policies, "policies", "ENABLE POLICIES"),
+        (rules.stored.requires_purpose, "purpose", "REQUIRE PURPOSE"),
+    ];
+    let switches =
+        switches.into_iter().filter(|(is_on, ..)| *is_on).map(|(_, name, text)| ("option", name.into(), text.into()));
+    rules.all().map(told).chain(switches).collect()
 }
 
 fn text<'a>(values: impl Iterator<Item = &'a str>) -> ArrayRef {

@@ -6,7 +6,9 @@
 pub mod define;
 mod engine;
 mod errors;
+mod govern;
 mod info;
+mod notes;
 mod output;
 mod plan;
 mod reads;
@@ -18,11 +20,11 @@ mod when;
 pub mod write;
 
 pub use datafusion::execution::memory_pool::MemoryReservation as Reservation;
-pub use engine::Engine;
-pub use info::{KIND_KEY, info, table_schema};
+pub use engine::{Engine, Governance};
+pub use info::{KIND_KEY, Listed, info, listing};
+pub use notes::Notes;
 pub use output::Rows;
 pub use plan::{describe, explain, query};
 pub use reads::{Reads, merge_footprint};
 pub use scope::{Branch, Scope};
-pub use system::SYSTEM_TABLES;
 pub use when::settled;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use quire_index::Keys;
 use quire_model::{Field, FieldId, Result, Table, TableId, Timestamp};
 use quire_proto::Footprint;
-use quire_store::TableReader;
+use quire_store::{Permit, TableReader};
 
 use crate::plan::Formula;
 
@@ -33,10 +33,12 @@ struct TableReads {
     needs_rows: bool,
 }
 
-/// A scan's conditions, over batches of these fields.
+/// What a scan asked for: the rows that its caller may see, and that pass its conditions over these fields.
+#[derive(Default)]
 pub(crate) struct Filter {
+    pub permit: Option<Arc<Permit>>,
     pub fields: Arc<[Field]>,
-    pub condition: Formula,
+    pub condition: Option<Formula>,
 }
 
 /// Adds keys to a footprint; `None` is every row.
@@ -110,8 +112,8 @@ impl Reads {
     /// Whether a version that was written or closed after the time is among those that were asked for.
     pub async fn changed_after(&self, time: Timestamp, table: &Table, latest: &TableReader) -> Result<bool> {
         let Some(reads) = self.0.lock().get(&table.id).cloned() else { return Ok(false) };
-        let any = async |fields: Arc<[Field]>, is_hit: &(dyn Fn(&RecordBatch) -> bool + Sync)| {
-            let mut changed = latest.changed_after(time, fields);
+        let any = async |permit, fields: Arc<[Field]>, is_hit: &(dyn Fn(&RecordBatch) -> bool + Sync)| {
+            let mut changed = latest.clone().under(permit).changed_after(time, fields);
             while let Some(batch) = changed.try_next().await? {
                 if is_hit(&batch) {
                     return Ok(true);
@@ -119,7 +121,7 @@ impl Reads {
             }
             Result::<_>::Ok(false)
         };
-        let mut is_changed = reads.is_whole && any([].into(), &|batch| batch.num_rows() > 0).await?;
+        let mut is_changed = reads.is_whole && any(None, [].into(), &|batch| batch.num_rows() > 0).await?;
         for (ids, keys) in &reads.keys {
             let fields: Arc<[Field]> = table.fields_with(ids).cloned().collect();
             let is_dropped = fields.len() < ids.len();
@@ -127,14 +129,15 @@ impl Reads {
                 is_dropped
                     || Keys::of(batch.columns()).map_or(true, |found| found.iter().any(|(key, _)| keys.contains(key)))
             };
-            is_changed = is_changed || any(fields, &is_hit).await?;
+            is_changed = is_changed || any(None, fields, &is_hit).await?;
         }
         for filter in &reads.filters {
             // A row on which the filter fails would have failed the read.
             let is_hit = |batch: &RecordBatch| {
-                filter.condition.evaluate(batch).map_or(true, |passes| passes.as_boolean().true_count() > 0)
+                let passes = filter.condition.as_ref().and_then(|condition| condition.evaluate(batch).ok());
+                passes.is_none_or(|passes| passes.as_boolean().true_count() > 0)
             };
-            is_changed = is_changed || any(filter.fields.clone(), &is_hit).await?;
+            is_changed = is_changed || any(filter.permit.clone(), filter.fields.clone(), &is_hit).await?;
         }
         Ok(is_changed)
     }

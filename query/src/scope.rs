@@ -1,18 +1,17 @@
 //! All that one run of a statement may see.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use parking_lot::Mutex;
-use quire_model::catalog::Catalog;
+use quire_model::access::Access;
+use quire_model::catalog::{Catalog, Level, MAIN};
 use quire_model::settings::Settings;
 use quire_model::{BranchId, CommitId, Result, Table, Timestamp};
-use quire_proto::Provenance;
+use quire_proto::{Provenance, Stamp};
 use quire_store::{Branches, Snapshot, TableReader};
 
 use crate::syntax::Span;
-use crate::{Engine, Reads};
+use crate::{Engine, Notes, Reads};
 
 #[derive(Clone)]
 pub struct Branch {
@@ -29,7 +28,17 @@ pub struct Scope {
     /// An error if the connection is in no branch, which matters only to a statement that names a table.
     pub branch: Result<Branch>,
     pub now: Timestamp,
-    pub principal: String,
+    /// Who logged in, and the rights of whoever they act as.
+    pub login: Arc<str>,
+    pub access: Arc<Access>,
+    /// 0 if the connection is in none.
+    pub database: u64,
+    /// Whether it sees and may change everything in the database.
+    pub is_admin: bool,
+    /// Whether it is the scope of a policy or a mask, and not of the caller's own text.
+    pub is_of_rule: bool,
+    /// Goes into the names of what a write reads for itself, so that its text cannot name them.
+    pub nonce: u128,
     pub settings: Arc<Settings>,
     pub last_commit: Option<CommitId>,
     /// A column a parameter. Only an insert of values takes more than one row.
@@ -41,35 +50,36 @@ pub struct Scope {
     /// The statements of a transaction share this.
     pub reads: Arc<Reads>,
     pub is_in_transaction: bool,
-    pub paths: Arc<AccessPaths>,
+    pub notes: Arc<Notes>,
 }
-
-/// How a statement has reached rows.
-#[derive(Default)]
-pub struct AccessPaths(Mutex<BTreeSet<&'static str>>);
 
 impl Scope {
     pub fn branch(&self) -> Result<&Branch> {
         self.branch.as_ref().map_err(Clone::clone)
     }
 
+    /// With no rules applied.
     pub async fn open(&self, table: &Table) -> Result<TableReader> {
         self.branch()?.snapshot.open(table.id, &self.engine.files).await
     }
 
     pub fn provenance(&self) -> Provenance {
         let Settings { source, collector, confidence, classification, .. } = self.settings.as_ref().clone();
-        Provenance { principal: self.principal.clone(), tenant: None, classification, source, collector, confidence }
-    }
-}
-
-impl AccessPaths {
-    pub(crate) fn used(&self, key_index: bool) {
-        self.0.lock().insert(if key_index { "key index" } else { "scan" });
+        let (principal, tenant) = (self.access.user.name.clone(), self.access.user.stored.tenant.clone());
+        Provenance { principal, tenant, classification, source, collector, confidence }
     }
 
-    /// Such as `scan` or `key index, scan`; empty if no table was read.
-    pub fn text(&self) -> String {
-        self.0.lock().iter().copied().collect::<Vec<_>>().join(", ")
+    /// What its rows have until the commit.
+    pub(crate) fn provisional_stamp(&self) -> Stamp {
+        Stamp { commit: 0, time: self.now.next().0, provenance: Some(self.provenance()) }
+    }
+
+    /// The database's `main`, as it is now.
+    pub(crate) async fn main(&self) -> Result<Branch> {
+        let (own, id) = (self.branch()?, BranchId(self.catalog.child(Level::Branch, self.database, MAIN)?));
+        if own.id == id && !self.is_in_transaction {
+            return Ok(own.clone());
+        }
+        Ok(Branch { id, snapshot: own.copies.snapshot(id).await?, copies: own.copies.clone() })
     }
 }

@@ -93,6 +93,9 @@ impl When {
 /// The moment's time, and a snapshot whose answers about that time no crash or clock can change.
 pub async fn settled(scope: &Scope, moment: Moment) -> Result<(Timestamp, Snapshot)> {
     let (branch, files) = (scope.branch()?, &scope.engine.files);
+    if let Moment::Commit(commit) = moment {
+        scope.notes.read_as_of(commit);
+    }
     let time = match moment {
         Moment::Time(time) => time,
         Moment::Commit(commit) if commit <= branch.snapshot.head => time_of(&branch.snapshot, commit, files).await?,

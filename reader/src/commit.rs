@@ -68,7 +68,7 @@ impl Call<'_> {
         let Some(committed) = self.commit(scope, settled.request.clone(), prepared.staging(), contest).await? else {
             return Ok(None);
         };
-        let (count, access_path) = (Some(settled.request.count), scope.paths.text());
+        let (count, access_path) = (Some(settled.request.count), scope.notes.access_path());
         Ok(Some(Outcome { rows: prepared.result(scope, settled, committed).await?, count, access_path }))
     }
 
@@ -91,14 +91,20 @@ impl Call<'_> {
         let wanted = turn_for(&request);
         // A large write is too costly to lose twice.
         let is_costly = request.changes.iter().any(|change| !change.staged.is_empty());
+        self.trail.begin_effect()?;
         match staging.offer(self.reader.writer().commit(request)).await {
             Ok(committed) => {
                 key.inspect(|key| self.connection.used_key(key));
-                self.connection.state.lock().last_commit = Some(CommitId(committed.commit));
+                self.committed(CommitId(committed.commit));
                 Ok(Some(committed))
             }
             Err(refusal) => Box::pin(self.lose(refusal, wanted, is_costly, contest)).await.map(|()| None),
         }
+    }
+
+    pub(crate) fn committed(&self, commit: CommitId) {
+        self.connection.state.lock().last_commit = Some(commit);
+        self.trail.facts.lock().commit = Some(commit.0);
     }
 
     /// Gets ready for another try, or passes on the refusal if there is to be none.

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use quire_model::access::Access;
 use quire_model::catalog::{Catalog, Level};
 use quire_model::settings::Settings;
 use quire_model::{CommitId, Result};
 
+use crate::login::Identity;
 use crate::transaction::Transaction;
 use crate::visits::Visit;
 
 pub struct Connection {
-    pub principal: String,
+    pub(crate) identity: Arc<Identity>,
+    pub(crate) door: &'static str,
     defaults: Arc<Settings>,
     pub(crate) state: Mutex<State>,
 }
@@ -22,6 +25,8 @@ pub(crate) struct State {
     pub transaction: Option<Arc<Transaction>>,
     pub transactions_begun: u64,
     pub visit: Option<Arc<Visit>>,
+    /// The rights last worked out, with the catalog's version and the `act_as` that they are for.
+    access: Option<(u64, Option<String>, Arc<Access>)>,
 }
 
 /// The settings in force, and those that will be once the transaction's `SET LOCAL` has lapsed.
@@ -38,11 +43,29 @@ impl Layers {
 }
 
 impl Connection {
-    pub(crate) fn new(principal: &str, defaults: Settings) -> Self {
+    pub(crate) fn new(identity: Identity, door: &'static str, defaults: Settings) -> Self {
         let defaults = Arc::new(defaults);
         let settings = Layers::of(defaults.clone());
-        let state = State { settings, last_commit: None, transaction: None, transactions_begun: 0, visit: None };
-        Self { principal: principal.into(), defaults, state: state.into() }
+        let state =
+            State { settings, last_commit: None, transaction: None, transactions_begun: 0, visit: None, access: None };
+        Self { identity: identity.into(), door, defaults, state: state.into() }
+    }
+
+    /// Its own rights, or those of the user that it acts as.
+    pub(crate) fn access(&self, catalog: &Catalog, act_as: Option<&str>) -> Result<Arc<Access>> {
+        self.identity.check(catalog)?;
+        if let Some((version, other, access)) = &self.state.lock().access
+            && (*version, other.as_deref()) == (catalog.version, act_as)
+        {
+            return Ok(access.clone());
+        }
+        let own = self.identity.access(catalog);
+        let access = Arc::new(match act_as {
+            Some(other) => own.acting_as(&catalog.principals, other)?,
+            None => own,
+        });
+        self.state.lock().access = Some((catalog.version, act_as.map(str::to_owned), access.clone()));
+        Ok(access)
     }
 
     /// The connection's settings, with some changed for one request.

@@ -1,12 +1,13 @@
 //! Makes definitions.
 
-use quire_model::catalog::Level;
+use quire_model::catalog::{Level, UNNAMED};
 use quire_model::names::shown;
 use quire_model::{BranchId, Code, Result, refuse};
+use quire_proto::entry::Kind;
 use quire_proto::{SyncRequest, TakeTurnRequest};
 use quire_query::Scope;
 use quire_query::define::{self, Proposal};
-use quire_query::syntax::Definition;
+use quire_query::syntax::{Definition, Statement};
 
 use crate::Call;
 use crate::turn::HeldTurn;
@@ -17,6 +18,7 @@ const MAX_KEPT_BYTES: usize = 16 << 10;
 
 impl Call<'_> {
     pub(crate) async fn define(&self, definition: &Definition) -> Result<()> {
+        define::authorize(&self.scope().await?, definition)?;
         let _alone = self.interrupt.guard(async { Ok(self.reader.defining.lock().await) }).await?;
         let mut tries = 0;
         loop {
@@ -60,17 +62,24 @@ impl Call<'_> {
         if drop.is_empty() && put.is_empty() {
             return Ok(());
         }
-        let text = &self.parsed.text;
-        let (principal, statement) =
-            (scope.principal.clone(), text[..text.floor_char_boundary(MAX_KEPT_BYTES)].to_owned());
+        let is_of_cluster =
+            matches!(&self.parsed.statement, Statement::Define(definition) if define::is_of_cluster(definition));
+        // A table with no name is only a step toward the definition that names it.
+        let text = if put.iter().any(|entry| entry.name == UNNAMED && matches!(entry.kind, Some(Kind::Table(_)))) {
+            "".into()
+        } else {
+            self.parsed.told()
+        };
         let definition = quire_proto::Definition {
             based_on: scope.catalog.version,
             drop,
             put,
-            principal,
-            statement,
+            principal: scope.access.user.name.clone(),
+            statement: text[..text.floor_char_boundary(MAX_KEPT_BYTES)].to_owned(),
             time: scope.now.0,
+            database: if is_of_cluster { 0 } else { scope.database },
         };
+        self.trail.begin_effect()?;
         // On a task of its own, so that the turn lasts until the definition is made even if the caller leaves.
         let coordinator = self.reader.coordinator.clone();
         let made = tokio::spawn(async move {
@@ -81,6 +90,7 @@ impl Call<'_> {
             }
         });
         made.await.map_err(std::io::Error::from)??;
+        self.trail.facts.lock().catalog_version = scope.catalog.version + 1;
         Ok(())
     }
 }

@@ -25,8 +25,13 @@ pub(crate) enum Destination {
 }
 
 pub(crate) fn destination(scope: &Scope, fill: &Fill) -> Result<Destination> {
-    Ok(match (scope.catalog.table(scope.branch()?.id, &fill.table), fill.if_exists) {
-        (Err(unknown), _) if unknown.code == Code::UnknownTable && fill.creates => Destination::New,
+    let found = scope.table(&fill.table);
+    let is_new = fill.creates && found.as_ref().is_err_and(|refusal| refusal.code == Code::UnknownTable);
+    if is_new || fill.if_exists != IfExists::Append {
+        scope.require_admin("a new table")?;
+    }
+    Ok(match (found, fill.if_exists) {
+        _ if is_new => Destination::New,
         (_, IfExists::Skip) => Destination::Skipped,
         (_, IfExists::Refuse) if fill.creates => refuse!(Exists, "table {} exists already", shown(&fill.table)),
         (found, IfExists::Append) => Destination::Existing(found?.clone()),

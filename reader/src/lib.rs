@@ -7,8 +7,11 @@ mod connection;
 mod definitions;
 mod fill;
 mod interrupt;
+mod login;
 mod repeats;
 mod run;
+mod scope;
+mod trail;
 mod transaction;
 mod turn;
 mod visits;
@@ -18,19 +21,22 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{Schema, SchemaRef};
 pub use connection::Connection;
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt};
+pub use login::{Issuer, Origin, Proof, is_token};
 use quire_model::catalog::{Catalog, Level, MAIN};
 use quire_model::settings::Settings;
-use quire_model::{BranchId, Result, Type, ipc, password, refuse};
+use quire_model::{BranchId, Code, Error, Result, Table, Type, ipc, refuse};
 use quire_proto::{Coordinator, Indexer, Writer};
-use quire_query::syntax::{Parsed, Statement};
+use quire_query::syntax::{Control, Parsed, Statement};
 use quire_query::{Engine, Scope};
-pub use quire_query::{Rows, SYSTEM_TABLES, syntax};
+pub use quire_query::{Listed, Rows, syntax};
 use quire_store::{Branches, CatalogCopy};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::interrupt::Interrupt;
+use crate::login::Logins;
+use crate::trail::Trail;
 use crate::visits::Visits;
 
 pub struct Reader {
@@ -40,6 +46,7 @@ pub struct Reader {
     coordinator: Arc<dyn Coordinator>,
     indexer: Arc<dyn Indexer>,
     defaults: Settings,
+    logins: Logins,
     visits: Visits,
     /// This reader's definitions go one at a time, so that they do not lose to each other.
     defining: tokio::sync::Mutex<()>,
@@ -55,6 +62,8 @@ pub struct Request {
     pub settings: Vec<(String, String)>,
     /// Whether it runs by itself even if the connection has a transaction.
     pub stands_alone: bool,
+    /// Whether a query is only planned, for its columns, and will be sent again for its rows.
+    pub only_plans: bool,
     pub cancel: CancellationToken,
 }
 
@@ -66,6 +75,7 @@ impl Request {
             rows: None,
             settings: Vec::new(),
             stands_alone: false,
+            only_plans: false,
             cancel: CancellationToken::new(),
         }
     }
@@ -98,6 +108,7 @@ struct Call<'a> {
     settings: Arc<Settings>,
     parameters: Option<RecordBatch>,
     interrupt: Interrupt,
+    trail: Arc<Trail>,
 }
 
 impl Reader {
@@ -108,26 +119,15 @@ impl Reader {
         coordinator: Arc<dyn Coordinator>,
         indexer: Arc<dyn Indexer>,
         defaults: Settings,
+        issuer: Option<Issuer>,
     ) -> Self {
+        let logins = Logins::new(issuer);
         let (visits, defining) = Default::default();
-        Self { engine: Arc::new(engine), catalog, branches, coordinator, indexer, defaults, visits, defining }
+        Self { engine: Arc::new(engine), catalog, branches, coordinator, indexer, defaults, logins, visits, defining }
     }
 
     fn writer(&self) -> &Arc<dyn Writer> {
         &self.branches.writer
-    }
-
-    /// `door` and `client` are the default source and collector of what the connection writes.
-    pub fn log_in(&self, user: &str, password: &str, door: &str, client: &str) -> Result<Connection> {
-        if !password::matches(self.catalog.current().user(user), password) {
-            refuse!(WrongLogin, "wrong user name or password");
-        }
-        Ok(self.trust(user, door, client))
-    }
-
-    /// A connection with no login, for the process that owns the data folder.
-    pub fn trust(&self, user: &str, door: &str, client: &str) -> Connection {
-        Connection::new(user, Settings { source: door.into(), collector: client.into(), ..self.defaults.clone() })
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
@@ -142,26 +142,53 @@ impl Reader {
     }
 
     pub async fn execute(&self, connection: &Connection, request: Request) -> Result<Outcome> {
-        let Request { statement, parameters, rows, settings, stands_alone, cancel } = request;
+        let Request { statement, parameters, rows, settings, stands_alone, only_plans, cancel } = request;
         let transaction = connection.state.lock().transaction.clone().filter(|_| !stands_alone);
-        let call = self
-            .call(connection, &statement, &settings, cancel)
-            .and_then(|call| Ok(Call { parameters: checked_parameters(&statement, parameters)?, ..call }))
-            .inspect_err(|_| transaction.iter().for_each(|transaction| transaction.fail()))?;
+        let fail = |_: &Error| transaction.iter().for_each(|transaction| transaction.fail());
+        let mut call = self.call(connection, &statement, &settings, cancel).inspect_err(fail)?;
+        let parameters = checked_parameters(&statement, parameters).inspect_err(fail);
+        call.parameters = parameters.map_err(|refusal| call.trail.refused(refusal))?;
+        let is_query = matches!(statement.statement, Statement::Query(_) | Statement::Explain { .. });
         let running = async {
-            match transaction {
+            // A query or a write is recorded once its tables are known.
+            if !is_query && !matches!(statement.statement, Statement::Write(_) | Statement::Fill(_)) {
+                call.trail.begin()?;
+            }
+            match transaction.clone() {
                 Some(transaction) => Box::pin(call.run_in(transaction, rows)).await,
                 None => call.run(rows).await,
             }
         };
-        let outcome = std::panic::AssertUnwindSafe(running).catch_unwind().await;
+        let mut running = std::pin::pin!(async {
+            let outcome = std::panic::AssertUnwindSafe(running).catch_unwind().await;
+            outcome.unwrap_or_else(|_| Err(interrupt::crashed()))
+        });
+        if only_plans && is_query {
+            let planned = running.await.map_err(|refusal| call.trail.refused(refusal))?;
+            return Ok(Outcome { rows: Rows { batches: futures::stream::empty().boxed(), ..planned.rows }, ..planned });
+        }
+        let outcome = call.trail.follow(&mut running).await;
         self.note_visit(connection);
-        let mut outcome = outcome.unwrap_or_else(|_| Err(interrupt::crashed()))?;
-        // A write's result is in memory, and its commit stands whatever the time.
-        if outcome.count.is_none() {
-            outcome.rows.batches = call.interrupt.guard_rows(outcome.rows.batches);
+        let mut outcome = outcome.map_err(|refusal| call.trail.refused(refusal))?;
+        if is_query {
+            call.trail.begin().inspect_err(fail)?;
+            let (identity, catalog) = (connection.identity.clone(), self.catalog.clone());
+            let batches = call.interrupt.clone().guard_rows(outcome.rows.batches);
+            let batches = batches.map(move |batch| identity.check(&catalog.current()).and(batch));
+            outcome.rows.batches = call.trail.clone().follow_rows(batches.boxed());
+        } else {
+            call.trail.facts.lock().row_count = outcome.count;
+            call.trail.end(None).inspect_err(fail)?;
         }
         Ok(outcome)
+    }
+
+    /// For a door that refuses a statement before it is run. Returns what the caller is to be told.
+    pub fn refuse(&self, connection: &Connection, text: &str, overrides: &[(String, String)], refusal: Error) -> Error {
+        let settings = connection.settings_with(overrides);
+        let settings = settings.unwrap_or_else(|_| connection.state.lock().settings.current.clone());
+        let text = &text[..text.floor_char_boundary(quire_model::limits::STATEMENT_BYTES)];
+        self.trail(connection, &settings, syntax::without_secrets(text).into()).refused(refusal)
     }
 
     /// The columns of the statement's result and of its parameters, as far as they can be told without running it.
@@ -177,8 +204,10 @@ impl Reader {
             .iter()
             .map(|name| arrow::datatypes::Field::new(name, arrow::datatypes::DataType::Null, true));
         let untyped = Arc::new(Schema::new(untyped.collect::<Vec<_>>()));
-        let scope =
-            async || Result::<_>::Ok(Scope { is_described: !statement.parameters.is_empty(), ..call.scope().await? });
+        let scope = async || {
+            let scope = call.scope().await.map_err(|refusal| call.trail.refused(refusal))?;
+            Result::<_>::Ok(Scope { is_described: !statement.parameters.is_empty(), ..scope })
+        };
         let described = match &statement.statement {
             Statement::Query(select) => quire_query::describe(&scope().await?, select, &statement.parameters),
             Statement::Write(write) => {
@@ -191,24 +220,39 @@ impl Reader {
         };
         // What cannot be planned without its parameters' types may well be planned with them.
         described.or_else(|refusal| {
-            if statement.parameters.is_empty() { Err(refusal) } else { Ok((Arc::new(Schema::empty()), untyped)) }
+            if statement.parameters.is_empty() {
+                Err(call.trail.refused(refusal))
+            } else {
+                Ok((Arc::new(Schema::empty()), untyped))
+            }
         })
     }
 
-    /// The fields of a table or view.
-    pub async fn table_schema(
+    /// The tables and views that the caller is told of.
+    pub async fn listing(
         &self,
         connection: &Connection,
-        name: &str,
         settings: &[(String, String)],
-    ) -> Result<SchemaRef> {
-        let nothing = syntax::parse("")?;
-        quire_query::table_schema(
-            &self.call(connection, &nothing, settings, CancellationToken::new())?.scope().await?,
-            name,
-        )
+        with_fields: bool,
+    ) -> Result<Vec<Listed>> {
+        quire_query::listing(&self.catalog_scope(connection, settings).await?, with_fields)
     }
 
+    pub async fn table(
+        &self,
+        connection: &Connection,
+        settings: &[(String, String)],
+        name: &str,
+    ) -> Result<Arc<Table>> {
+        self.catalog_scope(connection, settings).await?.table(name).cloned()
+    }
+
+    async fn catalog_scope(&self, connection: &Connection, settings: &[(String, String)]) -> Result<Scope> {
+        let nothing = Parsed::of(String::new(), Statement::Empty);
+        self.call(connection, &nothing, settings, CancellationToken::new())?.scope().await
+    }
+
+    /// A refusal is recorded.
     fn call<'a>(
         &'a self,
         connection: &'a Connection,
@@ -216,9 +260,19 @@ impl Reader {
         overrides: &[(String, String)],
         cancel: CancellationToken,
     ) -> Result<Call<'a>> {
-        let settings = connection.settings_with(overrides)?;
+        let settings = connection.settings_with(overrides);
+        let mut settings = settings.map_err(|refusal| self.refuse(connection, &parsed.text, &[], refusal))?;
+        if parsed.purpose.is_some() {
+            Arc::make_mut(&mut settings).purpose.clone_from(&parsed.purpose);
+        }
+        let mut allowed = connection.access(&self.catalog(), settings.act_as.as_deref()).map(drop);
+        if allowed.as_ref().is_err_and(|refusal| refusal.code == Code::Denied) && ends_acting(&parsed.statement) {
+            (allowed, Arc::make_mut(&mut settings).act_as) = (Ok(()), None);
+        }
+        let trail = Arc::new(self.trail(connection, &settings, parsed.told().into()));
+        allowed.map_err(|refusal| trail.refused(refusal))?;
         let interrupt = Interrupt::new(cancel, settings.statement_timeout);
-        Ok(Call { reader: self, connection, parsed, settings, parameters: None, interrupt })
+        Ok(Call { reader: self, connection, parsed, settings, parameters: None, interrupt, trail })
     }
 
     /// Notes that the connection is in its branch, unless that is one which cannot be dropped anyway.
@@ -229,6 +283,16 @@ impl Reader {
         match &state.visit {
             Some(visit) if Some(visit.branch) == branch => *visit.seen.lock() = Some(Instant::now()),
             _ => state.visit = branch.map(|branch| self.visits.start(branch, Some(Instant::now()))),
+        }
+    }
+}
+
+/// What a connection may still do once it has lost the right to act as its `act_as`.
+fn ends_acting(statement: &Statement) -> bool {
+    match statement {
+        Statement::Set { name, .. } => name == "act_as",
+        other => {
+            matches!(other, Statement::ResetAll | Statement::Transaction(Control::Rollback | Control::RollbackTo(_)))
         }
     }
 }

@@ -98,7 +98,7 @@ impl Call<'_> {
         if has_returning {
             return Err(without_returning(&first));
         }
-        self.connection.state.lock().last_commit = Some(commit);
+        self.committed(commit);
         Outcome::written(count, Some(commit.0))
     }
 }

@@ -1,56 +1,16 @@
-//! Runs a statement that is in no transaction, and gives any statement its scope.
+//! Runs a statement that is in no transaction.
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, StringArray};
-use quire_model::catalog::{Catalog, Level};
-use quire_model::{BranchId, Result, error, settings};
+use arrow::array::{ArrayRef, Int64Array, StringArray};
+use quire_model::{Result, settings};
 use quire_proto::{CatchUpRequest, FlushRequest};
 use quire_query::syntax::Statement;
-use quire_query::{Branch, Rows, Scope};
+use quire_query::{Rows, Scope};
 
 use crate::{Call, Outcome};
 
 impl Call<'_> {
-    pub(crate) async fn scope(&self) -> Result<Scope> {
-        self.scope_of(|catalog| catalog.locate(&self.settings.location, Level::Branch).map(BranchId)).await
-    }
-
-    /// A catalog and a snapshot that were both current at one moment.
-    pub(crate) async fn scope_of(&self, locate: impl Fn(&Catalog) -> Result<BranchId>) -> Result<Scope> {
-        const TRIES: usize = 100;
-        for _ in 0..TRIES {
-            let (catalog, copies) = (self.reader.catalog(), self.reader.branches.clone());
-            let branch = match locate(&catalog) {
-                Ok(id) => Ok(Branch { id, snapshot: copies.snapshot(id).await?, copies }),
-                Err(unknown) => Err(unknown),
-            };
-            if self.reader.catalog().version == catalog.version {
-                return Ok(self.scope_on(catalog, branch));
-            }
-        }
-        Err(error!(Conflict, "definitions are changing too fast for the statement to start"))
-    }
-
-    pub(crate) fn scope_on(&self, catalog: Arc<Catalog>, branch: Result<Branch>) -> Scope {
-        let engine = self.reader.engine.clone();
-        Scope {
-            now: branch.as_ref().map_or_else(|_| engine.clock.now(), |branch| branch.snapshot.now),
-            principal: self.connection.principal.clone(),
-            settings: self.settings.clone(),
-            last_commit: self.connection.state.lock().last_commit,
-            parameters: self.parameters.clone(),
-            as_of: self.parsed.as_of.clone(),
-            is_described: false,
-            reads: Arc::default(),
-            is_in_transaction: false,
-            paths: Arc::default(),
-            engine,
-            catalog,
-            branch,
-        }
-    }
-
     /// The rarer statements are boxed, since every statement pays to move a future as large as its largest branch.
     pub(crate) async fn run(&self, rows: Option<Rows>) -> Result<Outcome> {
         match &self.parsed.statement {
@@ -68,6 +28,7 @@ impl Call<'_> {
             Statement::Flush | Statement::Compact | Statement::WaitForIndexer => {
                 self.interrupt.guard(self.upkeep()).await?;
             }
+            Statement::VerifyAudit => return Box::pin(self.verify_audit()).await.map(Outcome::of),
             Statement::Empty => {}
         }
         Ok(Outcome::of(Rows::none()))
@@ -81,7 +42,9 @@ impl Call<'_> {
             }
             _ => Rows::none(),
         };
-        Ok(Outcome { rows, count: None, access_path: scope.paths.text() })
+        let present = || scope.branch().ok()?.snapshot.last_write();
+        self.trail.facts.lock().commit = scope.notes.past_commit().or_else(present).map(|commit| commit.0);
+        Ok(Outcome { rows, count: None, access_path: scope.notes.access_path() })
     }
 
     fn show(&self, name: Option<&str>) -> Result<Rows> {
@@ -95,18 +58,30 @@ impl Call<'_> {
     }
 
     async fn set(&self, name: &str, value: Option<&str>, is_local: bool) -> Result<()> {
-        if let ("system_time", Some(value)) = (name, value) {
-            let mut tried = self.settings.as_ref().clone();
-            tried.set(name, value)?;
-            if let Some(moment) = tried.system_time {
-                quire_query::settled(&self.scope().await?, moment).await?;
+        if let (Some(value), "system_time" | "act_as" | "branch") = (value, name) {
+            let (mut tried, catalog) = (self.clone(), self.reader.catalog());
+            Arc::make_mut(&mut tried.settings).set(name, value)?;
+            match (name, tried.settings.system_time) {
+                ("act_as", _) => drop(self.connection.access(&catalog, tried.settings.act_as.as_deref())?),
+                ("branch", _) => tried.branch_in(&catalog).map(drop)?,
+                (_, Some(moment)) => quire_query::settled(&self.scope().await?, moment).await.map(drop)?,
+                (_, None) => {}
             }
         }
         self.connection.set(&self.reader.catalog(), name, value, is_local)
     }
 
+    async fn verify_audit(&self) -> Result<Rows> {
+        self.scope().await?.require_admin("VERIFY AUDIT")?;
+        let records = self.interrupt.guard(self.reader.engine.governance.audit.verify()).await?;
+        Rows::of(vec![("records", Arc::new(Int64Array::from(vec![records as i64])))])
+    }
+
     async fn upkeep(&self) -> Result<()> {
-        let branch = self.reader.catalog().locate(&self.settings.location, Level::Branch)?;
+        if !matches!(self.parsed.statement, Statement::WaitForIndexer) {
+            self.scope().await?.require_admin("FLUSH or COMPACT")?;
+        }
+        let branch = self.branch_in(&self.reader.catalog())?.0;
         match &self.parsed.statement {
             Statement::Flush => self.reader.writer().flush(FlushRequest { branch }).await?,
             other => {

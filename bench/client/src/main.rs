@@ -61,7 +61,13 @@ async fn main() -> Outcome<()> {
     let measured = match work {
         Work::Repeat(repeat) => repeat.run(&url, &user, &password).await?,
         Work::Query { file, runs, out } => {
-            query(Client::log_in(&url, &user, &password).await?, &std::fs::read_to_string(file)?, runs, out).await?
+            query(
+                Client::log_in(&url, &Default::default(), &user, &password).await?,
+                &std::fs::read_to_string(file)?,
+                runs,
+                out,
+            )
+            .await?
         }
     };
     println!("{measured}");

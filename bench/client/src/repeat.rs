@@ -28,6 +28,9 @@ pub struct Repeat {
     /// Scatters the keys below this number; otherwise each is new
     #[arg(long)]
     keys: Option<i64>,
+    /// Takes the keys from this list
+    #[arg(long, value_delimiter = ',', conflicts_with = "keys")]
+    among: Vec<i64>,
 }
 
 enum Prepare {
@@ -50,6 +53,13 @@ impl Repeat {
         self.statement.starts_with("SELECT")
     }
 
+    fn key(&self, step: i64) -> i64 {
+        match self.among.len() as i64 {
+            0 => self.keys.map_or(step, |keys| step * STRIDE % keys),
+            listed => self.among[(step * STRIDE % listed) as usize],
+        }
+    }
+
     async fn prepare(&self, url: &str, user: &str, password: &str) -> Outcome<Prepare> {
         if !url.starts_with("grpc") {
             let mut config: tokio_postgres::Config = url.parse()?;
@@ -58,7 +68,7 @@ impl Repeat {
             let statement = client.prepare(&self.statement).await?;
             return Ok(Prepare::Postgres(client, statement));
         }
-        let mut client = Box::new(Client::log_in(url, user, password).await?);
+        let mut client = Box::new(Client::log_in(url, &Default::default(), user, password).await?);
         client.set("durability", "sync").await?;
         client.set("result_cache", "off").await?;
         Ok(if self.is_query() {
@@ -112,7 +122,7 @@ impl Repeat {
             let mut tally = Tally::default();
             for step in (first..).step_by(self.clients as usize) {
                 let sent = Instant::now();
-                self.once(&mut prepared, self.keys.map_or(step, |keys| step * STRIDE % keys), &mut tally).await?;
+                self.once(&mut prepared, self.key(step), &mut tally).await?;
                 tally.latencies.push(sent.elapsed());
                 if started.elapsed() >= length {
                     break;

@@ -1,6 +1,7 @@
 """Calls `quire-bench-client`, which times requests itself, so that Python is in no rate or latency."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -40,9 +41,12 @@ class Client:
     user: str
     password: str
 
-    def repeat(self, statement: str, seconds: float, clients: int = 1, keys: int | None = None) -> Repeats:
-        """`$1` is a key below `keys`, or else a new one, and `$2` is a text of 100 bytes."""
+    def repeat(
+        self, statement: str, seconds: float, clients: int = 1, keys: int | None = None, among: Sequence[int] = ()
+    ) -> Repeats:
+        """`$1` is a key below `keys`, one of `among`, or else a new one, and `$2` is a text of 100 bytes."""
         flags = ["--statement", statement, "--clients", str(clients), "--seconds", str(seconds)]
+        flags += ["--among", ",".join(map(str, among))] if among else []
         return Repeats(**json.loads(self._call("repeat", *flags, *([] if keys is None else ["--keys", str(keys)]))))
 
     def query(self, sql: str) -> tuple[float, pa.Table]:

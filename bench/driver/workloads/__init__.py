@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from driver.report import Report
 from driver.setup import Setup
-from driver.workloads import counter, growth, history, inserts, load, steady, tpch
+from driver.workloads import access, counter, growth, history, inserts, load, steady, tpch
 
 WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "load": load.run,
@@ -14,4 +14,5 @@ WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "history": history.run,
     "counter": counter.run,
     "steady": steady.run,
+    "access": access.run,
 }

@@ -94,13 +94,22 @@ impl Cache {
         T: Any + Send + Sync,
         F: Future<Output = Result<(T, usize)>>,
     {
-        if let Some(value) = self.decoded.get(&key).and_then(|entry| entry.value().value.clone().downcast().ok()) {
+        if let Some(value) = self.held(&key) {
             return Ok(value);
         }
         let (value, bytes) = compute().await?;
+        Ok(self.hold(key, value, bytes))
+    }
+
+    pub fn held<T: Any + Send + Sync>(&self, key: &str) -> Option<Arc<T>> {
+        self.decoded.get(key).and_then(|entry| entry.value().value.clone().downcast().ok())
+    }
+
+    /// The key must name everything that went into the value.
+    pub fn hold<T: Any + Send + Sync>(&self, key: String, value: T, bytes: usize) -> Arc<T> {
         let value = Arc::new(value);
         self.decoded.insert(key, Decoded { value: value.clone(), bytes });
-        Ok(value)
+        value
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 use prost::Message;
 use prost::encoding::{decode_varint, encode_varint};
-use quire_model::envelope::{Format, HEADER_BYTES};
+use quire_model::envelope::{CHECKSUM_BYTES, Format, HEADER_BYTES};
 use quire_model::{Result, error};
 use quire_proto::KeyDirectory;
 
@@ -20,7 +20,11 @@ pub const HEAD_BYTES: usize = HEADER_BYTES + 4;
 
 /// The index's bytes, and its directory.
 pub fn build(keys: &Keys) -> (Bytes, Directory) {
-    let mut entries: Vec<_> = keys.iter().collect();
+    of_entries(keys.iter().collect())
+}
+
+/// As [`build`], with any number beside each key. No key is empty.
+pub(crate) fn of_entries(mut entries: Vec<(&[u8], u32)>) -> (Bytes, Directory) {
     entries.sort_unstable();
     let (mut stored, mut blocks) = (KeyDirectory::default(), Vec::new());
     let (mut previous, mut block_start) = ((&[][..], 0), 0);
@@ -64,6 +68,11 @@ impl Directory {
         let stored = KeyDirectory::decode(bytes).ok().filter(|stored| stored.first_keys.len() == stored.ends.len());
         let stored = stored.ok_or_else(|| error!(Damaged, "the directory of {name} is damaged"))?;
         Ok(Self { stored, blocks_start: (HEAD_BYTES + bytes.len()) as u64 })
+    }
+
+    /// The length of the whole index.
+    pub fn index_bytes(&self) -> u64 {
+        self.blocks_start + u64::from(self.stored.ends.last().copied().unwrap_or(0)) + CHECKSUM_BYTES as u64
     }
 
     pub fn memory_bytes(&self) -> usize {

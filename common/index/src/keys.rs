@@ -65,7 +65,7 @@ impl Keys {
     }
 }
 
-fn encoder(column: &ArrayRef) -> Result<Encoder<'_>> {
+pub(crate) fn encoder(column: &ArrayRef) -> Result<Encoder<'_>> {
     fn signed(values: &[i64]) -> Encoder<'_> {
         Box::new(|row, out| out.extend((values[row] ^ i64::MIN).to_be_bytes()))
     }
@@ -93,6 +93,7 @@ fn encoder(column: &ArrayRef) -> Result<Encoder<'_>> {
             let text = column.as_string_view();
             Box::new(|row, out| terminated(text.value(row).as_bytes(), out))
         }
+        DataType::Utf8 => Box::new(|row, out| terminated(column.as_string::<i32>().value(row).as_bytes(), out)),
         DataType::Binary => Box::new(|row, out| terminated(column.as_binary::<i32>().value(row), out)),
         other => refuse!(TypeMismatch, "a key cannot hold a value of type {other}"),
     })

@@ -2,5 +2,6 @@
 
 pub mod key_index;
 mod keys;
+pub mod value_index;
 
 pub use keys::Keys;

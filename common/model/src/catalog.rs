@@ -1,12 +1,14 @@
 //! One version of the catalog, indexed for look-ups by name.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use quire_proto as proto;
 use quire_proto::entry::Kind;
 
 use crate::names::{shown, suggestion};
+use crate::principals::{PUBLIC, PUBLIC_ID, Principal, Principals, ROOT_ID};
+use crate::rules::Rules;
 use crate::settings::Location;
 use crate::{BranchId, Code, Error, Result, Table, TableId, error};
 
@@ -15,7 +17,7 @@ pub const MAIN: &str = "main";
 pub const ROOT: &str = "root";
 /// The name of a table that is being filled, and that no statement can see yet.
 pub const UNNAMED: &str = "";
-/// The parent of namespaces and users.
+/// The parent of namespaces, users and roles.
 pub const CLUSTER: u64 = 0;
 
 #[derive(Debug, Clone)]
@@ -72,10 +74,12 @@ pub fn entry(parent: u64, id: u64, name: &str, kind: Kind) -> proto::Entry {
     proto::Entry { parent, id, name: name.into(), defined_at: 0, kind: Some(kind) }
 }
 
-/// What a new cluster holds: root, and `default` / `default` / `main`.
-pub fn first_entries(root: proto::User) -> Vec<proto::Entry> {
+/// What a new cluster holds: root, the role `public`, and `default` / `default` / `main`.
+pub fn first_entries(password: proto::Verifier) -> Vec<proto::Entry> {
+    let root = proto::Principal { password: Some(password), clearance: 3, ..Principal::plain(false) };
     vec![
-        entry(CLUSTER, 1, ROOT, Kind::User(root)),
+        entry(CLUSTER, ROOT_ID, ROOT, Kind::Principal(root)),
+        entry(CLUSTER, PUBLIC_ID, PUBLIC, Kind::Principal(Principal::plain(true))),
         Level::Namespace.entry(CLUSTER, 2, DEFAULT),
         Level::Database.entry(2, 3, DEFAULT),
         Level::Branch.entry(3, 4, MAIN),
@@ -87,7 +91,10 @@ pub struct Catalog {
     pub version: u64,
     /// The lowest id that nothing has ever had.
     pub next_id: u64,
-    users: HashMap<String, proto::User>,
+    pub principals: Principals,
+    /// By database.
+    purposes: HashMap<u64, BTreeMap<String, u64>>,
+    rules: BTreeMap<TableId, Arc<Rules>>,
     containers: HashMap<u64, BTreeMap<String, u64>>,
     relations: HashMap<BranchId, BTreeMap<String, Relation>>,
     tables: HashMap<(BranchId, TableId), Arc<Table>>,
@@ -101,7 +108,12 @@ impl Catalog {
         for entry in &stored.entries {
             let (name, branch) = (entry.name.clone(), BranchId(entry.parent));
             match entry.kind.as_ref().ok_or_else(|| error!(NotSupported, "the catalog is newer than this build"))? {
-                Kind::User(user) => drop(catalog.users.insert(name, user.clone())),
+                Kind::Principal(principal) => catalog.principals.add(entry, principal),
+                Kind::Grant(grant) => catalog.principals.add_grant(entry, grant),
+                Kind::Purpose(_) => drop(catalog.purposes.entry(entry.parent).or_default().insert(name, entry.id)),
+                Kind::Rules(rules) => {
+                    drop(catalog.rules.insert(TableId(entry.id), Rules::from_entry(entry, rules)?.into()))
+                }
                 Kind::Table(table) => {
                     let table = Arc::new(Table::from_entry(entry, table)?);
                     catalog.tables.insert((branch, table.id), table.clone());
@@ -122,6 +134,9 @@ impl Catalog {
                 }
             }
         }
+        // A table's rules end with its last branch.
+        let tables: HashSet<_> = catalog.tables.keys().map(|(_, table)| *table).collect();
+        catalog.rules.retain(|table, _| tables.contains(table));
         Ok(catalog)
     }
 
@@ -134,8 +149,25 @@ impl Catalog {
         catalog
     }
 
-    pub fn user(&self, name: &str) -> Option<&proto::User> {
-        self.users.get(name)
+    pub fn purposes(&self, database: u64) -> impl Iterator<Item = (&str, u64)> {
+        self.purposes.get(&database).into_iter().flatten().map(|(name, id)| (name.as_str(), *id))
+    }
+
+    pub fn purpose(&self, database: u64, name: &str) -> Option<u64> {
+        self.purposes.get(&database)?.get(name).copied()
+    }
+
+    pub fn rules(&self, table: TableId) -> Option<&Arc<Rules>> {
+        self.rules.get(&table)
+    }
+
+    pub fn all_rules(&self) -> impl Iterator<Item = (TableId, &Arc<Rules>)> {
+        self.rules.iter().map(|(table, rules)| (*table, rules))
+    }
+
+    /// The table as each branch has it.
+    pub fn on_branches(&self, table: TableId) -> impl Iterator<Item = (BranchId, &Arc<Table>)> {
+        self.branches().filter_map(move |branch| Some((branch, self.tables.get(&(branch, table))?)))
     }
 
     /// The names and ids of the namespaces, databases or branches that `parent` holds.

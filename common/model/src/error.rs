@@ -37,6 +37,7 @@ codes! {
     TransactionExpired = "25P03",
     UnknownSavepoint = "3B001",
     UnknownHandle = "26000",
+    BadGrant = "0LP01",
     DependedOn = "2BP01",
     UnknownDatabase = "3D000",
     Syntax = "42601",

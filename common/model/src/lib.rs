@@ -1,5 +1,6 @@
 //! What every role agrees on: names, types, definitions, settings and errors. Nothing here does I/O.
 
+pub mod access;
 pub mod catalog;
 pub mod convert;
 pub mod envelope;
@@ -10,6 +11,8 @@ pub mod ipc;
 pub mod limits;
 pub mod names;
 pub mod password;
+pub mod principals;
+pub mod rules;
 pub mod settings;
 mod system_field;
 mod table;

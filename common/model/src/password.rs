@@ -1,7 +1,7 @@
 //! Passwords are kept only as SCRAM-SHA-256 verifiers.
 
 use hmac::{Hmac, KeyInit, Mac};
-use quire_proto::User;
+use quire_proto::Verifier;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -13,24 +13,26 @@ pub fn secret() -> String {
     format!("{:032x}", rand::random::<u128>())
 }
 
-pub fn verifier(password: &str) -> User {
+pub fn verifier(password: &str) -> Verifier {
     derive(password, &rand::random::<[u8; 16]>(), ITERATIONS)
 }
 
 /// Takes as long for an unknown user as for a wrong password.
-pub fn matches(user: Option<&User>, password: &str) -> bool {
+pub fn matches(user: Option<&Verifier>, password: &str) -> bool {
     let (salt, iterations) = user.map_or((&[][..], ITERATIONS), |user| (&user.salt[..], user.iterations));
     let offered = derive(password, salt, iterations);
     user.is_some_and(|user| user.stored_key.ct_eq(&offered.stored_key).into())
 }
 
-fn derive(password: &str, salt: &[u8], iterations: u32) -> User {
+fn derive(password: &str, salt: &[u8], iterations: u32) -> Verifier {
+    // As in PostgreSQL and its clients, a password that SASLprep refuses is taken as it is.
+    let password = stringprep::saslprep(password).unwrap_or(password.into());
     let salted = pbkdf2::pbkdf2_hmac_array::<Sha256, 32>(password.as_bytes(), salt, iterations);
     let key = |label: &[u8]| {
         let mac = Hmac::<Sha256>::new_from_slice(&salted).expect("HMAC takes a key of any length");
         mac.chain_update(label).finalize().into_bytes().to_vec()
     };
-    User {
+    Verifier {
         salt: salt.to_vec().into(),
         iterations,
         stored_key: Sha256::digest(key(b"Client Key")).to_vec().into(),

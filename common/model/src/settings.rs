@@ -7,7 +7,7 @@ use crate::convert::text;
 use crate::names::{shown, suggestion};
 use crate::{CommitId, Error, Moment, Result, Timestamp, error, limits, refuse};
 
-pub const NAMES: [&str; 14] = [
+pub const NAMES: [&str; 16] = [
     "namespace",
     "database",
     "branch",
@@ -16,6 +16,8 @@ pub const NAMES: [&str; 14] = [
     "collector",
     "confidence",
     "classification",
+    "purpose",
+    "act_as",
     "system_time",
     "valid_time",
     "idempotency_key",
@@ -25,12 +27,17 @@ pub const NAMES: [&str; 14] = [
 ];
 
 /// Settings of features that are not built. To accept one would promise what it does not do.
-const NOT_BUILT: [&str; 3] = ["purpose", "act_as", "approximate"];
+const NOT_BUILT: [&str; 1] = ["approximate"];
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 1 << 10;
 
 /// From lowest to highest.
 pub const CLASSIFICATIONS: [&str; 4] = ["public", "internal", "confidential", "secret"];
+
+/// A classification's place among them. What is none of them is above them all.
+pub fn level(classification: &str) -> usize {
+    CLASSIFICATIONS.iter().position(|known| *known == classification).unwrap_or(CLASSIFICATIONS.len())
+}
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Location {
@@ -53,6 +60,8 @@ pub struct Settings {
     pub collector: String,
     pub confidence: f64,
     pub classification: String,
+    pub purpose: Option<String>,
+    pub act_as: Option<String>,
     pub system_time: Option<Moment>,
     pub valid_time: Option<Timestamp>,
     pub idempotency_key: Option<String>,
@@ -71,6 +80,8 @@ impl Default for Settings {
             collector: "quire".into(),
             confidence: 1.0,
             classification: "internal".into(),
+            purpose: None,
+            act_as: None,
             system_time: None,
             valid_time: None,
             idempotency_key: None,
@@ -113,6 +124,8 @@ impl Settings {
             }
             "classification" if CLASSIFICATIONS.contains(&word.as_str()) => self.classification = word,
             "classification" => return Err(wanted("public, internal, confidential or secret")),
+            "purpose" => self.purpose = (!value.is_empty()).then(|| value.into()),
+            "act_as" => self.act_as = (!value.is_empty()).then(|| value.into()),
             "system_time" if value.is_empty() => self.system_time = None,
             "system_time" => {
                 self.system_time =
@@ -151,6 +164,8 @@ impl Settings {
             "collector" => self.collector.clone(),
             "confidence" => self.confidence.to_string(),
             "classification" => self.classification.clone(),
+            "purpose" => self.purpose.clone().unwrap_or_default(),
+            "act_as" => self.act_as.clone().unwrap_or_default(),
             "system_time" => match self.system_time {
                 None => String::new(),
                 Some(Moment::Time(time)) => time.to_string(),

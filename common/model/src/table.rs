@@ -96,6 +96,11 @@ impl Table {
         Ok(FieldId(self.next_field_id - 1))
     }
 
+    /// Keeps new fields clear of the ids that another branch's copy has given out. Rules name fields by id.
+    pub fn skip_ids_of(&mut self, other: &Self) {
+        self.next_field_id = self.next_field_id.max(other.next_field_id);
+    }
+
     fn take_field_id(&mut self) -> FieldId {
         self.next_field_id += 1;
         FieldId(self.next_field_id - 1)

@@ -17,7 +17,7 @@ use crate::closures::ClosureList;
 use crate::fragments::Cutter;
 use crate::key_cursor::KeyCursor;
 use crate::timeline::{Written, written_of};
-use crate::{Batches, Files, Part, bitmaps, rows};
+use crate::{Batches, Files, Part, Permit, bitmaps, rows};
 
 /// How many versions are cut into their fragments at a time.
 const CUT_AT_ONCE: usize = 8192;
@@ -32,6 +32,8 @@ pub struct TableReader {
     pub(crate) closures: Arc<[Arc<ClosureList>]>,
     /// The time that stands for the commit of an open transaction, whose writes are among the parts.
     pub(crate) pending: Option<Timestamp>,
+    /// Without one, every row is permitted.
+    pub(crate) permit: Option<Arc<Permit>>,
 }
 
 /// The versions of one part that a window shows.
@@ -45,6 +47,31 @@ pub struct Allowed {
 }
 
 impl TableReader {
+    /// The table as a caller with this permit sees it.
+    pub fn under(self, permit: Option<Arc<Permit>>) -> Self {
+        Self { permit: permit.or(self.permit), ..self }
+    }
+
+    /// Less the segments whose every row is known to have this tenant and this classification.
+    pub async fn labelled_other_than(self, tenant: Option<&str>, classification: &str) -> Result<Self> {
+        let mut parts = Vec::new();
+        for part in self.parts.iter() {
+            if !(part.has_only(&self.files, SystemField::Tenant, tenant).await?
+                && part.has_only(&self.files, SystemField::Classification, Some(classification)).await?)
+            {
+                parts.push(part.clone());
+            }
+        }
+        Ok(Self { parts: parts.into(), ..self })
+    }
+
+    pub(crate) async fn permitted(&self, part: &Arc<Part>, positions: RoaringBitmap) -> Result<RoaringBitmap> {
+        match &self.permit {
+            Some(permit) if !positions.is_empty() => permit.narrow(&self.files, part, positions).await,
+            _ => Ok(positions),
+        }
+    }
+
     pub(crate) async fn cutter(&self, part: &Part) -> Result<Cutter> {
         let mut lists = self.closures.to_vec();
         if let Some(own) = part.segment().and_then(|segment| segment.closures.as_ref()) {
@@ -66,12 +93,13 @@ impl TableReader {
         let (timeline, cutter) = (part.timeline(&self.files, window).await?, self.cutter(part).await?);
         let is_shown = |Written { at, period }| at <= part.ceiling() && window.shows(Period::since(at), period);
         // A few positions are cheaper to look up than a part's worth of closures is to translate.
-        let are_few = positions.len() <= (u64::from(part.row_count) / 64).max(4);
+        let are_few = part.are_few(&positions);
         if are_few {
             positions = positions.into_iter().filter(|position| is_shown(timeline.at(*position))).collect();
         } else {
             positions &= timeline.positions(is_shown);
         }
+        positions = self.permitted(part, positions).await?;
         if cutter.0.is_empty() || positions.is_empty() {
             return Ok(allowed(cutter, positions));
         }
@@ -139,6 +167,13 @@ impl Allowed {
     /// Versions, not fragments.
     pub fn count(&self) -> u64 {
         self.positions.len()
+    }
+
+    /// Its first `count` versions, and the others.
+    pub fn split_at(&self, count: u64) -> (Self, Self) {
+        let middle = u32::try_from(count).ok().and_then(|count| self.positions.select(count));
+        let middle = middle.unwrap_or(self.part.row_count);
+        (self.within(0..middle), self.within(middle..self.part.row_count))
     }
 
     pub fn within(&self, range: Range<u32>) -> Self {

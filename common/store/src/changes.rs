@@ -39,7 +39,7 @@ impl TableReader {
         if !closed.is_empty() {
             positions |= part.versions(&self.files).await?.positions_of(&closed);
         }
-        Ok(positions)
+        self.permitted(part, positions).await
     }
 
     /// For a transaction's own writes: whether a change after the time is to a version that they close, or has a key or

@@ -33,6 +33,10 @@ impl CommitLog {
         self.len += 1;
     }
 
+    pub fn last(&self) -> Option<CommitId> {
+        self.records.lock()[..self.len].last().map(|record| CommitId(record.stamp.commit))
+    }
+
     pub fn time_of(&self, commit: CommitId) -> Option<Timestamp> {
         let records = &self.records.lock()[..self.len];
         let place = records.binary_search_by_key(&commit.0, |record| record.stamp.commit).ok()?;

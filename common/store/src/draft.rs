@@ -105,6 +105,7 @@ impl Written {
             parts: parts.into_iter().map(Arc::new).collect(),
             closures: closing.map(|_| Arc::new(own.finish())).into_iter().collect(),
             pending: (stamp.commit == 0).then_some(Timestamp(stamp.time)),
+            permit: None,
         })
     }
 

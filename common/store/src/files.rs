@@ -20,7 +20,7 @@ pub struct Files {
     pub pins: Pins,
     /// How many bytes this node has stored since it started.
     pub stored_bytes: Arc<AtomicU64>,
-    pub(crate) cache: Arc<Cache>,
+    pub cache: Arc<Cache>,
 }
 
 impl Files {

@@ -44,6 +44,7 @@ pub async fn flush(
                 files.segments.push(segment);
             }
             files.serials.extend(change.serials);
+            files.last_commit = stamp.commit;
             change.closures.iter().try_for_each(|closure| table.closures.add(closure, &stamp))?;
         }
         if stamp.provenance.is_some() {

@@ -17,6 +17,11 @@ pub fn origin(path: &str) -> Option<(BranchId, Epoch)> {
 
 /// A segment's rows, and then its side files.
 pub fn files_of(segment: &Segment) -> impl Iterator<Item = &File> {
+    written_files_of(segment).chain(segment.values.values())
+}
+
+/// Those that come of writing the table. The indexer adds the others to any segment, shared or not.
+pub fn written_files_of(segment: &Segment) -> impl Iterator<Item = &File> {
     let versions = match &segment.versions {
         Some(segment::Versions::VersionFile(file)) => Some(file),
         _ => None,

@@ -3,6 +3,7 @@
 //! Outside this crate, rows can be reached only through [`Allowed`].
 
 mod allowed;
+pub mod audit;
 mod bitmaps;
 mod branches;
 mod catalog_copy;
@@ -25,6 +26,7 @@ pub mod objects;
 mod overlap;
 mod part;
 mod part_rows;
+mod permit;
 mod pins;
 mod rows;
 mod segment;
@@ -32,6 +34,7 @@ mod segment_writer;
 mod shared_keys;
 mod snapshot;
 mod timeline;
+mod values;
 mod versions;
 pub mod wal;
 
@@ -46,6 +49,7 @@ pub use files::{Files, Staging};
 pub use flush::flush;
 pub use overlap::{OnOverlap, Unique, check_unique, key_text};
 pub use part::{Part, check_rows};
+pub use permit::{Condition, Judge, Permit};
 pub use pins::Pins;
 pub use rows::{Batches, period_columns, periods_of, stored_batch};
 pub use segment::{Footer, GroupStatistics};

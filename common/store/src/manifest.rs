@@ -43,6 +43,7 @@ pub fn fork(source: &Manifest, at: Option<(CommitId, Timestamp)>) -> Manifest {
     (manifest.commit, manifest.last_write, manifest.time) = (commit, commit, time);
     manifest.indexed = manifest.indexed.min(commit);
     for files in manifest.tables.values_mut() {
+        files.last_commit = files.last_commit.min(commit);
         files.segments.retain(|segment| written(segment).0 <= time);
         for segment in &mut files.segments {
             if written(segment).1 > time {

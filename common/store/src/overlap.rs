@@ -7,7 +7,8 @@ use arrow::array::ArrayRef;
 use futures::TryStreamExt;
 use quire_model::convert::value_text;
 use quire_model::names::printable;
-use quire_model::{Error, Field, Period, Result, Timestamp, Window, error, refuse};
+use quire_model::{Code, Error, Field, Period, Result, Timestamp, Window, error, refuse};
+use roaring::RoaringBitmap;
 
 use crate::fragments::Cutter;
 use crate::shared_keys::{Entry, SharedKeys};
@@ -79,18 +80,32 @@ impl Closing {
         let earliest = new.parts.iter().map(|part| part.starts().0).min().unwrap_or(Timestamp::NEVER);
         // One instant more, to see what ends with the commit.
         let window = Window::latest(window.intersection(Period::since(earliest.previous())));
-        let [mut old_side, mut new_side] = [existing, new].map(|table| Side { table, window, parts: HashMap::new() });
+        let [mut old_side, mut new_side] =
+            [existing, new].map(|table| Side { table, window, parts: HashMap::new(), permitted: HashMap::new() });
         let mut shared = SharedKeys::new(existing, new, fields, window).await?;
         while shared.next_key().await? {
-            let mut held = Held::default();
+            let (mut held, mut hidden) = (Held::default(), Held::default());
             while let Some(entry) = shared.next_old().await? {
                 let (version, periods) = old_side.periods(entry).await?;
-                held.add(&self.cut(version, periods), version)?;
+                let periods = self.cut(version, periods);
+                held.add(&periods, version)?;
+                if on_overlap != OnOverlap::Refuse && !periods.is_empty() && old_side.hides(entry).await? {
+                    hidden.add(&periods, version)?;
+                }
             }
             rivals.iter_mut().for_each(|rivals| rivals.next_key());
             while let Some(entry) = shared.next_new().await? {
                 let (row, periods) = new_side.periods(entry).await?;
                 let mut periods = self.cut(row, periods);
+                // A hidden version is not replaced, and is no reason to skip a row in silence.
+                if hidden.overlaps(&periods) {
+                    let taken = duplicate(new, entry, row, fields).await?;
+                    let message = format!("{}, which the caller may not replace,", taken.message);
+                    return Err(match on_overlap {
+                        OnOverlap::Skip => taken,
+                        _ => Error { code: Code::Denied, message, ..taken },
+                    });
+                }
                 if let (OnOverlap::ReplaceUntilNext, Some(first)) = (on_overlap, periods.first())
                     && let Some(next) = held.next_start(first.from)
                 {
@@ -220,9 +235,25 @@ struct Side<'a> {
     window: Window,
     /// By part, once they were needed.
     parts: HashMap<usize, (Arc<Versions>, Arc<Timeline>, Cutter)>,
+    /// By part: how often its permit was asked, and the last answer.
+    permitted: HashMap<usize, (usize, RoaringBitmap)>,
 }
 
 impl Side<'_> {
+    async fn hides(&mut self, Entry { part, position }: Entry) -> Result<bool> {
+        /// After this many look-ups in one part, the whole of it is judged.
+        const ONE_BY_ONE: usize = 16;
+        if self.table.permit.is_none() {
+            return Ok(false);
+        }
+        let (rows, (asked, permitted)) = (&self.table.parts[part], self.permitted.entry(part).or_default());
+        if *asked <= ONE_BY_ONE {
+            let wanted = if *asked < ONE_BY_ONE { position..position + 1 } else { 0..rows.row_count };
+            (*asked, *permitted) = (*asked + 1, self.table.permitted(rows, bitmaps::positions(wanted)).await?);
+        }
+        Ok(!permitted.contains(position))
+    }
+
     /// The entry's version, and where in the window it holds.
     async fn periods(&mut self, entry: Entry) -> Result<(u64, Vec<Period>)> {
         let (part, files) = (&self.table.parts[entry.part], &self.table.files);

@@ -10,7 +10,7 @@ use futures::TryStreamExt;
 use quire_index::Keys;
 use quire_model::{Field, FieldId, Result, ipc, refuse};
 use quire_proto::{Change, File, KeyFile, Segment, Stamp, TimeBounds, segment};
-use roaring::RoaringTreemap;
+use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::key_cursor::KeyIndex;
 use crate::pins::Pin;
@@ -59,6 +59,11 @@ impl Part {
         let keys = Arc::new(KeyIndex::in_memory(&Keys::of(&rows::columns(&rows, &ids, &key_fields)?)?));
         let (row_count, versions) = (rows.num_rows() as u32, Arc::new(Versions::new(versions)));
         Ok(Self { row_count, versions, stamp: None, key_fields, bounds, body: Body::Tail { rows, ids, keys } })
+    }
+
+    /// Rows that are only to be judged, and so need no ids and no key index.
+    pub(crate) fn on_trial(rows: RecordBatch, stamp: Stamp) -> Result<Self> {
+        Ok(Self { stamp: Some(Arc::new(stamp)), ..Self::in_memory(rows, Vec::new(), RoaringTreemap::new())? })
     }
 
     pub(crate) fn of_segment(segment: &Segment, pins: &Pins) -> Result<Self> {
@@ -184,9 +189,18 @@ impl Part {
         T: Send + Sync + 'static,
         F: Future<Output = Result<(T, usize)>>,
     {
-        match &self.body {
-            Body::Tail { .. } => Ok(Arc::new(compute().await?.0)),
-            Body::Segment { rows, .. } => files.cache.decoded(format!("{}#{what}", rows.path), compute).await,
+        match self.cache_key(what) {
+            None => Ok(Arc::new(compute().await?.0)),
+            Some(key) => files.cache.decoded(key, compute).await,
         }
+    }
+
+    pub(crate) fn cache_key(&self, what: impl std::fmt::Display) -> Option<String> {
+        self.segment().map(|segment| format!("{}#{what}", layout::path_of(&segment.rows)))
+    }
+
+    /// Whether the positions are cheaper to look at one by one than the whole part is.
+    pub(crate) fn are_few(&self, positions: &RoaringBitmap) -> bool {
+        positions.len() <= (u64::from(self.row_count) / 64).max(4)
     }
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, UInt64Array};
+use arrow::buffer::BooleanBuffer;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt};
@@ -125,29 +126,47 @@ impl Footer {
         positions: &RoaringBitmap,
     ) -> Result<Batches> {
         let places = (0..self.ids.len()).filter(|place| ids.contains(&self.ids[*place]));
-        let (mut groups, mut selected, mut rows_before) = (Vec::new(), Vec::new(), 0);
-        for (number, group) in self.groups.iter().enumerate() {
-            if positions.range(group.clone()).next().is_some() {
-                let shift = |position: u64| position as usize - group.start as usize + rows_before;
-                let inside = positions & bitmaps::positions(group.clone());
-                selected.extend(bitmaps::runs(&inside).map(|run| shift(run.start)..shift(run.end)));
-                groups.push(number);
-                rows_before += group.len();
-            }
-        }
+        let holds_any = |number: &usize| positions.range(self.groups[*number].clone()).next().is_some();
+        let groups: Vec<_> = (0..self.groups.len()).filter(holds_any).collect();
+        let selection = selection(positions, &Vec::from_iter(groups.iter().map(|number| self.groups[*number].clone())));
         let row_bytes: usize = ids.iter().map(|id| self.width(*id)).sum();
         let source = Source { files: files.clone(), file: file.clone() };
         let mut reader = ParquetRecordBatchStreamBuilder::new_with_metadata(source, self.metadata.clone())
             .with_projection(ProjectionMask::roots(self.metadata.parquet_schema(), places))
             .with_batch_size((BATCH_BYTES / row_bytes.max(1)).clamp(1, BATCH_ROWS))
             .with_row_groups(groups);
-        if positions.len() as usize != rows_before {
-            reader =
-                reader.with_row_selection(RowSelection::from_consecutive_ranges(selected.into_iter(), rows_before));
+        if let Some(selection) = selection {
+            reader = reader.with_row_selection(selection);
         }
         let (stream, file) = (reader.build().map_err(|cause| failure(file, &cause))?, file.clone());
         Ok(stream.map_err(move |cause| failure(&file, &cause)).boxed())
     }
+}
+
+/// The positions, counted through these row groups alone. `None` if they are all of their rows.
+fn selection(positions: &RoaringBitmap, groups: &[Range<u32>]) -> Option<RowSelection> {
+    /// With more runs than one in this many rows, a bit for each row is cheaper than a list of the runs.
+    const SCATTERED: usize = 256;
+    let rows: usize = groups.iter().map(Range::len).sum();
+    if positions.len() as usize == rows {
+        return None;
+    }
+    let shifted = groups.iter().scan(0, |before, group| {
+        let skipped = group.start as usize - std::mem::replace(before, *before + group.len());
+        Some((positions.range(group.clone()), skipped))
+    });
+    if bitmaps::runs(positions).nth(rows / SCATTERED).is_some() {
+        let mut bits = vec![0u64; rows.div_ceil(64)];
+        for (inside, skipped) in shifted {
+            inside.map(|position| position as usize - skipped).for_each(|row| bits[row / 64] |= 1 << (row % 64));
+        }
+        return Some(RowSelection::from_boolean_buffer(BooleanBuffer::new(bits.into(), 0, rows)));
+    }
+    let runs = shifted.flat_map(|(mut inside, skipped)| {
+        let runs = std::iter::from_fn(move || inside.next_range());
+        runs.map(move |run| *run.start() as usize - skipped..*run.end() as usize + 1 - skipped)
+    });
+    Some(RowSelection::from_consecutive_ranges(runs, rows))
 }
 
 struct Source {

@@ -48,6 +48,8 @@ pub struct TableSnapshot {
     tail: Vec<Arc<Part>>,
     tail_closures: Vec<Arc<ClosureList>>,
     pending_rows: u64,
+    /// No later commit has changed it.
+    pub last_commit: CommitId,
 }
 
 impl Snapshot {
@@ -61,6 +63,7 @@ impl Snapshot {
             let table = next.table_mut(*id);
             let flushed = files.segments.iter().map(|segment| Part::of_segment(segment, pins).map(Arc::new));
             table.flushed = flushed.collect::<Result<_>>()?;
+            table.last_commit = table.last_commit.max(CommitId(files.last_commit));
             table.closure_files = files
                 .closures
                 .iter()
@@ -109,6 +112,11 @@ impl Snapshot {
         if self.has_pending { self.now.next() } else { self.now }
     }
 
+    /// Its last commit that `system.commits` lists, if it has any.
+    pub fn last_write(&self) -> Option<CommitId> {
+        self.commits.last().or(Some(CommitId(self.manifest.last_write))).filter(|commit| commit.0 > 0)
+    }
+
     /// Lets go of the tables that no statement can name any more, and so of their files.
     pub(crate) fn forget(&mut self, is_dropped: impl Fn(TableId) -> bool) {
         if self.tables.keys().any(|id| is_dropped(*id)) {
@@ -134,6 +142,7 @@ impl Snapshot {
             parts: parts.into(),
             closures,
             pending: self.has_pending.then(|| self.present()),
+            permit: None,
         })
     }
 
@@ -141,7 +150,7 @@ impl Snapshot {
     pub(crate) async fn open_flushed(&self, id: TableId, files: &Files) -> Result<TableReader> {
         let table = self.table(id);
         let closures = table.flushed_closures(files).await?.into();
-        Ok(TableReader { files: files.clone(), parts: table.flushed.clone(), closures, pending: None })
+        Ok(TableReader { files: files.clone(), parts: table.flushed.clone(), closures, pending: None, permit: None })
     }
 
     /// `None` if the branch has no such commit.
@@ -160,6 +169,7 @@ impl Snapshot {
 
 impl TableSnapshot {
     fn apply(&mut self, change: &Change, stamp: &Arc<Stamp>, pins: &Pins) -> Result<()> {
+        self.last_commit = self.last_commit.max(CommitId(stamp.commit));
         self.tail.extend(Part::of_change(change, stamp, pins)?.into_iter().map(Arc::new));
         let is_small = |part: &Part| {
             (part.row_count as usize) < SMALL_ROWS
@@ -187,6 +197,11 @@ impl TableSnapshot {
 
     pub fn parts(&self) -> impl Iterator<Item = &Arc<Part>> {
         self.flushed.iter().chain(&self.tail)
+    }
+
+    /// Whether a large write has left segments that no manifest lists yet.
+    pub fn has_staged(&self) -> bool {
+        self.tail.iter().any(|part| part.segment().is_some())
     }
 
     /// The id that the next row of the transaction has until its commit.

@@ -1,8 +1,10 @@
-//! The write-ahead log of a branch, or of Raft: numbered, checksummed frames in files that are filled with zeros beforehand.
+//! The write-ahead log of a branch, of Raft or of the audit: numbered, checksummed frames in files that are filled
+//! with zeros beforehand.
 //!
 //! A frame is written only after the one before it is synced. So only the last frame can be torn, and recovery trims
 //! it; anything else that does not check out is damage, and recovery refuses it by the file's name.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -29,6 +31,7 @@ pub struct Wal {
     open: Option<OpenFile>,
     next_frame: u64,
     max_file_bytes: usize,
+    syncs: bool,
 }
 
 struct OpenFile {
@@ -40,6 +43,23 @@ struct OpenFile {
 }
 
 impl Wal {
+    /// A new log whose frames outlive their process, but not a loss of power. It can be used after an error.
+    pub fn unsynced(disk: Arc<dyn Disk>, folder: String, max_file_bytes: usize) -> Self {
+        Self { disk, folder, files: Vec::new(), open: None, next_frame: 0, max_file_bytes, syncs: false }
+    }
+
+    /// The payloads that an [unsynced](Wal::unsynced) log still has from a frame on. A loss of power may have torn any.
+    pub fn salvage(disk: &dyn Disk, folder: &str, from_frame: u64) -> Result<Vec<Bytes>> {
+        let mut payloads = BTreeMap::new();
+        for name in disk.list(folder)?.iter().filter(|name| name.ends_with(".wal")) {
+            let contents = Bytes::from(disk.read(&format!("{folder}/{name}"))?);
+            let Some(salt) = contents.get(HEADER_BYTES + 8..HEADER_BYTES + 16) else { continue };
+            let starts = memchr::memmem::find_iter(&contents, salt).filter_map(|at| at.checked_sub(HEADER_BYTES));
+            payloads.extend(starts.filter_map(|at| frame_at(&contents, at, (&salt[..]).get_u64_le())));
+        }
+        Ok(payloads.split_off(&from_frame).into_values().collect())
+    }
+
     /// Opens the log, and returns the payloads of the frames from `from_frame` on, or of all that it still has.
     pub fn recover(
         disk: Arc<dyn Disk>,
@@ -52,7 +72,7 @@ impl Wal {
         files.sort_unstable();
         let from_frame = from_frame.or(files.first().copied()).unwrap_or(0);
         let needed = files.partition_point(|first| *first <= from_frame).checked_sub(1);
-        let mut wal = Self { disk, folder, files, open: None, next_frame: from_frame, max_file_bytes };
+        let mut wal = Self { disk, folder, files, open: None, next_frame: from_frame, max_file_bytes, syncs: true };
         let mut payloads = Vec::new();
         if let Some(needed) = needed {
             for place in needed..wal.files.len() {
@@ -149,7 +169,7 @@ impl Wal {
         self.open = Some(OpenFile { file, salt, end: FILE_HEAD_BYTES, bytes: bytes - MARK_BYTES });
         if self.files.last() != Some(&self.next_frame) {
             self.files.push(self.next_frame);
-            if let Some(OpenFile { mut file, salt, bytes, .. }) = last {
+            if let Some(OpenFile { mut file, salt, bytes, .. }) = last.filter(|_| self.syncs) {
                 file.write_at(bytes as u64, &salt.to_le_bytes()).and_then(|()| file.sync())?;
             }
         }
@@ -164,8 +184,9 @@ impl Wal {
             self.open.as_mut().filter(|_| has_room).ok_or_else(|| error!(Internal, "no room was made for a frame"))?;
         let length = (payload.len() as u32).to_le_bytes();
         let frame = FRAME.seal(&[&open.salt.to_le_bytes(), &self.next_frame.to_le_bytes(), &length, payload]);
-        let written = open.file.write_at(open.end as u64, &frame).and_then(|()| open.file.sync());
-        open.end += frame.len();
+        let written = open.file.write_at(open.end as u64, &frame);
+        let written = written.and_then(|()| if self.syncs { open.file.sync() } else { Ok(()) });
+        open.end += if written.is_ok() { frame.len() } else { 0 };
         written
             .map_err(|cause| Error::from(cause).within(self.disk.name(&self.path(self.files[self.files.len() - 1]))))?;
         self.next_frame += 1;

@@ -9,11 +9,13 @@ use arrow_flight::sql::{
     Command, CommandGetPrimaryKeys, CommandGetTables, Nullable, Searchable, SqlInfo, SqlSupportedTransaction,
     XdbcDataType,
 };
-use quire_model::catalog::{Level, Relation};
+use quire_model::catalog::Level;
 use quire_model::settings::Location;
-use quire_model::{BranchId, FieldId, Result, refuse};
+use quire_model::{FieldId, Result, refuse};
+use quire_reader::Listed;
 
 use super::refusal;
+use super::sessions::Caller;
 use super::statements::Calls;
 
 const PUBLIC: &str = "public";
@@ -73,7 +75,7 @@ impl Calls<'_> {
                 rows.build().map_err(refusal)
             }
             Command::CommandGetPrimaryKeys(request) => {
-                self.in_database(request.catalog.as_deref())?.primary_key(&request)
+                self.in_database(request.catalog.as_deref())?.primary_key(&request).await
             }
             Command::CommandGetImportedKeys(_)
             | Command::CommandGetExportedKeys(_)
@@ -102,27 +104,22 @@ impl Calls<'_> {
     }
 
     async fn tables(&self, request: CommandGetTables) -> Result<RecordBatch> {
-        let (catalog, location, mut rows) = (self.reader.catalog(), self.location()?, request.into_builder());
-        let Ok(branch) = catalog.locate(&location, Level::Branch) else { return rows.build().map_err(refusal) };
-        for (name, relation) in catalog.relations(BranchId(branch)) {
-            let schema = match rows.include_schema() {
-                true => self.reader.table_schema(&self.caller.session.connection, name, &self.caller.settings).await?,
-                false => Arc::new(Schema::empty()),
+        let (location, mut rows, Caller { session, settings, .. }) =
+            (self.location()?, request.into_builder(), &self.caller);
+        for listed in self.reader.listing(&session.connection, settings, rows.include_schema()).await? {
+            let (schema, kind) = match listed {
+                Listed { is_of_system: true, .. } => ("system", "SYSTEM TABLE"),
+                Listed { is_view: true, .. } => (PUBLIC, "VIEW"),
+                _ => (PUBLIC, "TABLE"),
             };
-            let kind = if matches!(relation, Relation::View(_)) { "VIEW" } else { "TABLE" };
-            rows.append(&location.database, PUBLIC, name, kind, &schema).map_err(refusal)?;
-        }
-        for name in quire_reader::SYSTEM_TABLES {
-            let (schema, _) =
-                self.describe(self.reader.parse(&format!("SELECT * FROM system.{name}"))?.as_ref()).await?;
-            rows.append(&location.database, "system", name, "SYSTEM TABLE", &schema).map_err(refusal)?;
+            rows.append(&location.database, schema, listed.name, kind, &listed.schema).map_err(refusal)?;
         }
         rows.build().map_err(refusal)
     }
 
-    fn primary_key(&self, request: &CommandGetPrimaryKeys) -> Result<RecordBatch> {
-        let (catalog, location) = (self.reader.catalog(), self.location()?);
-        let table = catalog.table(BranchId(catalog.locate(&location, Level::Branch)?), &request.table)?;
+    async fn primary_key(&self, request: &CommandGetPrimaryKeys) -> Result<RecordBatch> {
+        let (location, Caller { session, settings, .. }) = (self.location()?, &self.caller);
+        let table = self.reader.table(&session.connection, settings, &request.table).await?;
         let key = table
             .indexes
             .iter()

@@ -18,14 +18,13 @@ use axum::response::Response;
 use futures::TryStreamExt;
 use quire_model::{Code, Error, error, limits};
 use quire_reader::Reader;
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::service::Routes;
 use tonic::transport::Server;
-use tonic::transport::server::TcpIncoming;
 
 use self::sessions::Sessions;
+use crate::Port;
 
 /// Ingest options: the key of a table that is created, as a JSON list of names, and `true` to upsert.
 pub const KEY_OPTION: &str = "quire.key";
@@ -51,29 +50,26 @@ impl Flight {
     }
 
     /// A bearer token with no login, for the process that owns the data folder.
-    pub fn trusted_token(&self, user: &str, client: &str) -> String {
-        self.sessions.open(self.reader.trust(user, sessions::DOOR, client))
+    pub fn trusted_token(&self, user: &str, client: &str) -> quire_model::Result<String> {
+        Ok(self.sessions.open(self.reader.trust(user, sessions::DOOR, client)?))
     }
 
     /// Serves until `stop`, and then until the calls under way have ended.
-    pub async fn serve(self, listener: TcpListener, stop: CancellationToken) -> quire_model::Result<()> {
+    pub async fn serve(self, port: Port, stop: CancellationToken) -> quire_model::Result<()> {
         let service = FlightServiceServer::new(self.clone()).max_decoding_message_size(limits::MESSAGE_BYTES);
         let routes = Routes::new(service).into_axum_router().layer(from_fn_with_state(self, admit));
-        Server::builder()
+        let server = Server::builder()
             .initial_stream_window_size(WINDOW_BYTES)
             .initial_connection_window_size(2 * WINDOW_BYTES)
-            .max_frame_size(1 << 20)
-            .add_routes(routes.into())
-            .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stop.cancelled_owned())
-            .await
-            .map_err(|cause| error!(Io, "the Flight SQL door failed: {cause}"))
+            .max_frame_size(1 << 20);
+        port.serve(server, routes, stop).await
     }
 }
 
 /// Finds the caller before any of the request's body is read.
 async fn admit(State(door): State<Flight>, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
-    match door.sessions.caller(&door.reader, &head.headers, head.uri.path().ends_with("/Handshake")).await {
+    match door.sessions.caller(&door.reader, &head).await {
         Ok(caller) => drop(head.extensions.insert(caller)),
         Err(refusal) => return status(refusal).into_http(),
     }

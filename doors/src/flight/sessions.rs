@@ -1,20 +1,24 @@
 //! Who is calling, and what the connection that a bearer token names holds on this reader.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use axum::http::HeaderMap;
 use axum::http::header::{AUTHORIZATION, USER_AGENT};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderName};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use parking_lot::Mutex;
 use quire_model::{Result, error, password, refuse};
 use quire_reader::syntax::Parsed;
-use quire_reader::{Connection, Reader, Rows};
+use quire_reader::{Connection, Origin, Proof, Reader, Rows};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
+
+use crate::port::{peer_address, peer_certificate};
 
 pub(super) const DOOR: &str = "flight-sql";
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
@@ -52,7 +56,7 @@ pub(super) struct Bound {
 #[derive(Clone)]
 pub(super) struct Caller {
     pub session: Arc<Session>,
-    /// `None` for a call with Basic credentials, whose session ends with it.
+    /// `None` for a call that logs in by itself, whose session ends with it.
     pub token: Option<String>,
     /// From the `x-quire-*` headers.
     pub settings: Vec<(String, String)>,
@@ -60,13 +64,17 @@ pub(super) struct Caller {
 
 impl Sessions {
     pub fn open(&self, connection: Connection) -> String {
+        self.keep(Session::new(connection))
+    }
+
+    fn keep(&self, session: Arc<Session>) -> String {
         let (token, mut sessions) = (password::secret(), self.0.lock());
         sessions.retain(|_, (_, used)| used.elapsed() < IDLE_LIMIT);
         if sessions.len() >= MAX_SESSIONS {
             let idlest = sessions.iter().min_by_key(|(_, (_, used))| *used).map(|(token, _)| token.clone());
             sessions.remove(&idlest.unwrap_or_default());
         }
-        sessions.insert(token.clone(), (Session::new(connection), Instant::now()));
+        sessions.insert(token.clone(), (session, Instant::now()));
         token
     }
 
@@ -74,42 +82,52 @@ impl Sessions {
         self.0.lock().remove(token);
     }
 
-    pub async fn caller(&self, reader: &Arc<Reader>, headers: &HeaderMap, is_handshake: bool) -> Result<Caller> {
-        let text = |name| headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()).into_owned());
-        let credentials = text(AUTHORIZATION).unwrap_or_default();
-        let token = match credentials.split_once(' ') {
-            Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => token.to_owned(),
-            Some((scheme, encoded)) if scheme.eq_ignore_ascii_case("basic") => {
-                let connection =
-                    log_in(reader.clone(), encoded, text(USER_AGENT).unwrap_or_else(|| "unknown".into())).await?;
-                if !is_handshake {
-                    return Ok(Caller { session: Session::new(connection), token: None, settings: settings(headers)? });
-                }
-                self.open(connection)
-            }
-            _ => refuse!(WrongLogin, "log in with a user name and a password"),
-        };
+    fn find(&self, token: &str) -> Option<Arc<Session>> {
         let mut sessions = self.0.lock();
-        let Some((session, used)) = sessions.get_mut(&token).filter(|(_, used)| used.elapsed() < IDLE_LIMIT) else {
-            refuse!(
-                WrongLogin,
-                "the token is unknown or has expired, as it does when the server restarts; connect again"
-            );
-        };
+        let (session, used) = sessions.get_mut(token).filter(|(_, used)| used.elapsed() < IDLE_LIMIT)?;
         *used = Instant::now();
-        Ok(Caller { session: session.clone(), token: Some(token), settings: settings(headers)? })
+        Some(session.clone())
+    }
+
+    pub async fn caller(&self, reader: &Reader, call: &Parts) -> Result<Caller> {
+        let proof = proof(call);
+        let (session, token) = match &proof {
+            Proof::Token(token) if let Some(session) = self.find(token) => {
+                reader.readmit(&session.connection).inspect_err(|_| self.close(token))?;
+                (session, Some(token.clone()))
+            }
+            _ => {
+                let client = header(call, USER_AGENT).unwrap_or("unknown".into()).into();
+                let origin = Origin { door: DOOR, client, address: peer_address(&call.extensions) };
+                let session = Session::new(Box::pin(reader.log_in(proof, origin)).await?);
+                (session.clone(), call.uri.path().ends_with("/Handshake").then(|| self.keep(session)))
+            }
+        };
+        Ok(Caller { session, token, settings: settings(&call.headers)? })
     }
 }
 
-async fn log_in(reader: Arc<Reader>, encoded: &str, client: String) -> Result<Connection> {
-    // Some clients pad, and some do not.
-    let decoded =
-        STANDARD_NO_PAD.decode(encoded.trim_end_matches('=')).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-    let check = move || {
-        let (user, password) = decoded.as_deref().and_then(|pair| pair.split_once(':')).unwrap_or_default();
-        reader.log_in(user, password, DOOR, &client)
+fn header(call: &Parts, name: HeaderName) -> Option<Cow<'_, str>> {
+    call.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()))
+}
+
+/// A token or a password comes before a certificate. A call that has none of them offers an empty password.
+fn proof(call: &Parts) -> Proof {
+    let credentials = header(call, AUTHORIZATION).unwrap_or_default();
+    let pair = match credentials.split_once(' ') {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => return Proof::Token(token.into()),
+        // Some clients pad, and some do not.
+        Some((scheme, pair)) if scheme.eq_ignore_ascii_case("basic") => {
+            STANDARD_NO_PAD.decode(pair.trim_end_matches('=')).ok()
+        }
+        _ => None,
     };
-    tokio::task::spawn_blocking(check).await.map_err(std::io::Error::from)?
+    let pair = pair.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
+    let (given, password) = pair.split_once(':').unwrap_or_default();
+    let is_meant =
+        |proof: &Proof| given.is_empty() || matches!(proof, Proof::Certificate { user, .. } if user == given);
+    let certificate = password.is_empty().then(|| peer_certificate(&call.extensions)).flatten().filter(is_meant);
+    certificate.unwrap_or_else(|| Proof::Password { user: given.into(), password: password.into() })
 }
 
 fn settings(headers: &HeaderMap) -> Result<Vec<(String, String)>> {

@@ -9,7 +9,7 @@ use arrow_flight::sql::Command;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
-use quire_model::{Result, ipc, refuse};
+use quire_model::{Error, Result, error, ipc, refuse};
 use quire_proto::flight_handle::Kind;
 use quire_proto::{FlightHandle, FlightStatement};
 use quire_reader::syntax::{Parsed, Statement};
@@ -43,9 +43,14 @@ impl Calls<'_> {
     }
 
     pub fn parsed(&self, text: &str, transaction: Option<Bytes>) -> Result<Bound> {
-        let names_transaction = self.is_in(transaction)?;
-        let statement = self.reader.parse(text).inspect_err(|_| self.refused(names_transaction))?;
+        let names_transaction = self.is_in(transaction).map_err(|refusal| self.recorded(text, refusal))?;
+        let statement = self.reader.parse(text).inspect_err(|_| self.refused(names_transaction));
+        let statement = statement.map_err(|refusal| self.recorded(text, refusal))?;
         Ok(Bound { statement, parameters: None, names_transaction })
+    }
+
+    pub fn recorded(&self, text: &str, refusal: Error) -> Error {
+        self.reader.refuse(&self.caller.session.connection, text, &self.caller.settings, refusal)
     }
 
     fn stands_alone(&self, names_transaction: bool) -> bool {
@@ -111,25 +116,25 @@ impl Calls<'_> {
         &self,
         Bound { statement, parameters, names_transaction }: Bound,
         rows: Option<Rows>,
+        only_plans: bool,
         cancel: CancellationToken,
     ) -> Result<Outcome> {
-        if !self.is_connected() && matches!(statement.statement, Statement::Set { .. }) {
-            refuse!(
-                NotSupported,
-                "without a handshake a setting would not outlast this call; send an x-quire-… header"
-            );
-        }
-        if !self.is_connected() && matches!(statement.statement, Statement::Transaction(_)) {
-            refuse!(NotSupported, "without a handshake there is no connection to hold a transaction");
+        let missing = match statement.statement {
+            Statement::Set { .. } => Some("a setting would not outlast this call; send an x-quire-… header"),
+            Statement::Transaction(_) => Some("there is no connection to hold a transaction"),
+            _ => None,
+        };
+        if let Some(why) = missing.filter(|_| !self.is_connected()) {
+            return Err(self.recorded(&statement.text, error!(NotSupported, "without a handshake {why}")));
         }
         let (settings, stands_alone) = (self.caller.settings.clone(), self.stands_alone(names_transaction));
-        let request = Request { statement, parameters, rows, settings, stands_alone, cancel };
+        let request = Request { statement, parameters, rows, settings, stands_alone, only_plans, cancel };
         self.reader.execute(&self.caller.session.connection, request).await
     }
 
     /// Runs a statement to its end, and returns how many rows it changed.
     pub async fn update(&self, bound: Bound, rows: Option<Rows>) -> Result<u64> {
-        let mut outcome = self.execute(bound, rows, CancellationToken::new()).await?;
+        let mut outcome = self.execute(bound, rows, false, CancellationToken::new()).await?;
         while outcome.rows.batches.try_next().await?.is_some() {}
         Ok(outcome.count.unwrap_or(0))
     }
@@ -137,7 +142,8 @@ impl Calls<'_> {
     /// Makes a write take effect, or plans a query. Returns the result's schema, its handle, and the access path.
     pub async fn start(&self, bound: Bound) -> Result<(SchemaRef, Option<Bytes>, String)> {
         let cancel = CancellationToken::new();
-        let Outcome { rows, access_path, .. } = self.execute(bound.clone(), None, cancel.clone()).await?;
+        let Outcome { rows, access_path, .. } =
+            self.execute(bound.clone(), None, !self.is_connected(), cancel.clone()).await?;
         let (is_query, may_be_large) = match &bound.statement.statement {
             Statement::Query(_) | Statement::Explain { .. } => (true, true),
             Statement::Write(write) => (false, write.returning.is_some()),
@@ -161,7 +167,7 @@ impl Calls<'_> {
             }
             _ => match self.prepared(handle)? {
                 query if matches!(query.statement.statement, Statement::Query(_) | Statement::Explain { .. }) => {
-                    Ok(self.execute(query, None, CancellationToken::new()).await?.rows)
+                    Ok(self.execute(query, None, false, CancellationToken::new()).await?.rows)
                 }
                 _ => refuse!(UnknownHandle, "the ticket is not a query's"),
             },

@@ -1,6 +1,8 @@
 //! Turns a definition into a change of the catalog, after checking it against the catalog and the rows.
 
 mod branch;
+mod principals;
+mod rules;
 mod table;
 mod view;
 
@@ -9,12 +11,12 @@ use std::sync::Arc;
 use quire_model::catalog::{self, CLUSTER, DEFAULT, Level, MAIN, Relation};
 use quire_model::names::{self, shown};
 use quire_model::{Code, Error, Result, Table, TableId, error, refuse};
-use quire_proto::Entry;
 use quire_proto::entry::Kind;
+use quire_proto::{Empty, Entry, Right};
 use quire_store::{Snapshot, Staging};
 
 use crate::Scope;
-use crate::syntax::{Alteration, Definition};
+use crate::syntax::{Alteration, Definition, Governing};
 
 /// What to take out of the catalog, and then to put in. Both are empty if there is nothing to do.
 #[derive(Default)]
@@ -36,9 +38,79 @@ pub fn checked_table(definition: &Definition) -> Option<&str> {
     if let Definition::Alter { table, .. } = definition { Some(table) } else { None }
 }
 
+/// Whether the definition is about the cluster, and not about the connection's database.
+pub fn is_of_cluster(definition: &Definition) -> bool {
+    match definition {
+        Definition::Container { level, .. } | Definition::DropContainer { level, .. } => *level != Level::Branch,
+        Definition::Govern(Governing::Principal { .. } | Governing::DropPrincipal { .. }) => true,
+        Definition::Govern(Governing::Grant { rights, .. }) => {
+            rights.iter().any(|(right, _)| matches!(right, Right::Role | Right::Impersonate))
+        }
+        _ => false,
+    }
+}
+
+/// Refuses a caller who may not make the definition, before anything is looked up or held for it.
+pub fn authorize(scope: &Scope, definition: &Definition) -> Result<()> {
+    match definition {
+        Definition::Govern(change) if principals::sets_own_password(scope, change) => Ok(()),
+        // Each database that it names is checked as it is found.
+        Definition::Govern(Governing::Grant { rights, .. })
+            if rights.iter().all(|(right, _)| *right == Right::Admin) =>
+        {
+            Ok(())
+        }
+        _ if is_of_cluster(definition) => scope.require_root("a change to users, roles, databases or namespaces"),
+        _ => scope.require_admin("a definition or a grant"),
+    }
+}
+
 pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal> {
+    authorize(scope, definition)?;
+    let proposal = change_for(scope, definition).await?;
+    for entry in proposal.put.iter().filter(|entry| matches!(entry.kind, Some(Kind::Table(_) | Kind::View(_)))) {
+        scope.notes.named(&entry.name);
+    }
+    rules::check_uses(scope, &proposal).map(|()| proposal)
+}
+
+async fn govern(scope: &Scope, change: &Governing) -> Result<Proposal> {
+    let purpose = |name| scope.catalog.purpose(scope.database, name);
+    match change {
+        Governing::Principal { name, is_role, clauses, making } => {
+            principals::define(scope, name, *is_role, clauses, *making)
+        }
+        Governing::DropPrincipal { name, is_role, if_exists } => principals::drop(scope, name, *is_role, *if_exists),
+        Governing::Grant { rights, grantees, revokes } => principals::grant(scope, rights, grantees, *revokes),
+        Governing::Purpose { name, if_not_exists } if purpose(name).is_some() => {
+            unless(*if_not_exists, exists("purpose", name))
+        }
+        Governing::Purpose { name, .. } => {
+            names::check(name)?;
+            let (database, id) = (parent_of(scope, Level::Branch)?, scope.catalog.next_id);
+            Ok(Proposal::of(Vec::new(), vec![catalog::entry(database, id, name, Kind::Purpose(Empty {}))]))
+        }
+        Governing::DropPurpose { name, if_exists } => match purpose(name) {
+            Some(id) => Ok(Proposal::of(vec![Entry { parent: scope.database, id, ..Entry::default() }], Vec::new())),
+            None => unless(*if_exists, error!(UnknownObject, "purpose {} does not exist", shown(name))),
+        },
+        Governing::Rule(rule) => rules::define(scope, rule).await,
+        Governing::DropRule { table, name, is_mask, if_exists } => {
+            rules::drop(scope, table, name, *is_mask, *if_exists)
+        }
+        Governing::EnforcePolicies { table, is_on } => {
+            rules::switch(scope, table, |rules| rules.enforces_policies = *is_on)
+        }
+        Governing::RequirePurpose { table, is_on } => {
+            rules::switch(scope, table, |rules| rules.requires_purpose = *is_on)
+        }
+    }
+}
+
+async fn change_for(scope: &Scope, definition: &Definition) -> Result<Proposal> {
     let catalog = &scope.catalog;
     match definition {
+        Definition::Govern(change) => govern(scope, change).await,
         Definition::Container { level, name, if_not_exists } => {
             let (parent, id) = (parent_of(scope, *level)?, catalog.next_id);
             if catalog.child(*level, parent, name).is_ok() {
@@ -81,7 +153,7 @@ pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal>
         Definition::DropRelations { names, are_views, if_exists, cascade } => {
             let (branch, mut dropped) = (scope.branch()?.id, Vec::new());
             for name in names.iter().filter(|name| !*if_exists || catalog.find(branch, name).is_some()) {
-                match (catalog.relation(branch, name)?, are_views) {
+                match (scope.relation(name)?, are_views) {
                     (Relation::View(_), false) => refuse!(WrongKind, "{} is a view; use DROP VIEW", shown(name)),
                     (Relation::Table(_), true) => refuse!(WrongKind, "{} is a table; use DROP TABLE", shown(name)),
                     (relation, _) => dropped.push(relation.id()),
@@ -111,14 +183,14 @@ pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal>
 /// Gives the table the catalog's next id. With `replaces`, it takes the place of the table that has its name.
 pub fn new_table(scope: &Scope, table: &Table, replaces: bool) -> Result<Proposal> {
     let branch = scope.branch()?.id;
+    scope.require_admin("a new table")?;
     let drop = match scope.catalog.table(branch, &table.name) {
         Ok(old) if replaces => view::with_readers(scope, vec![old.id], false)?,
         _ => free_name(scope, &table.name).map(|()| Vec::new())?,
     };
-    Ok(Proposal::of(
-        drop,
-        vec![catalog::entry(branch.0, scope.catalog.next_id, &table.name, Kind::Table(table.stored()))],
-    ))
+    let put = vec![catalog::entry(branch.0, scope.catalog.next_id, &table.name, Kind::Table(table.stored()))];
+    let proposal = Proposal::of(drop, put);
+    rules::check_uses(scope, &proposal).map(|()| proposal)
 }
 
 async fn alter(scope: &Scope, old: &Arc<Table>, alterations: &[Alteration]) -> Result<Proposal> {

@@ -58,6 +58,12 @@ pub(super) async fn alter(scope: &Scope, table: &Table, alterations: &[Alteratio
         present: scope.branch()?.snapshot.present(),
         table: table.clone(),
     };
+    if alterations.iter().any(|alteration| matches!(alteration, Alteration::AddField { .. })) {
+        let rules =
+            scope.catalog.rules(table.id).into_iter().flat_map(|rules| rules.all().map(|(_, rule)| &rule.table));
+        let copies = scope.catalog.on_branches(table.id).map(|(_, copy)| copy);
+        copies.chain(rules).for_each(|copy| editor.table.skip_ids_of(copy));
+    }
     for alteration in alterations {
         let fields_before = editor.table.fields.len();
         editor.apply(alteration).await?;

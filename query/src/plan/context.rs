@@ -14,10 +14,11 @@ use datafusion::sql::sqlparser::ast;
 use quire_model::catalog::Relation;
 use quire_model::names::{shown, suggestion};
 use quire_model::{Result, Type, error, refuse};
+use quire_proto::Right;
 
 use super::relations::Keyed;
 use super::rewrite::{Rewritten, TIMED_SCHEMA};
-use super::{Planner, TARGET_SCHEMA, expressions, functions};
+use super::{Planner, expressions, functions, target_schema};
 use crate::errors::carried;
 use crate::scan::TableScan;
 use crate::system;
@@ -49,22 +50,27 @@ impl<'a> Context<'a> {
             [name] | ["public", name] => *name,
             ["system", name] if clauses.is_empty() => return system::table(scope, name).map(provider_as_source),
             ["system", _] => refuse!(NotSupported, "a table of schema system takes no clause of time"),
-            [TARGET_SCHEMA, name] => {
-                let table = scope.catalog.table(scope.branch()?.id, name)?;
-                return Ok(provider_as_source(Arc::new(TableScan::for_write(
-                    scope,
-                    table,
-                    hidden,
-                    self.planner.portion,
-                ))));
+            [schema, name]
+                if let Some((portion, command)) = self.planner.target
+                    && *schema == target_schema(scope) =>
+            {
+                let scan = TableScan::for_write(scope, scope.table(name)?, hidden, portion, command);
+                return Ok(provider_as_source(Arc::new(scan)));
             }
             _ => refuse!(UnknownTable, "table {} does not exist", shown(&path.join("."))),
         };
-        let relation = scope.catalog.relation(scope.branch()?.id, name)?;
+        let relation = scope.relation(name)?;
+        self.planner.reached.borrow_mut().insert(relation.id());
         if self.planner.view_depth.get() == 0 {
             self.planner.named.borrow_mut().insert(relation.id());
         }
         let when = self.planner.view_times.get().map_or_else(|| When::of_statement(scope), Ok)?.with(scope, clauses)?;
+        let is_past = when != When::default() && matches!(relation, Relation::Table(_));
+        scope.require(
+            if is_past { &[Right::Select, Right::History] } else { &[Right::Select] },
+            relation.id(),
+            name,
+        )?;
         Ok(match relation {
             Relation::Table(table) => {
                 let scan = TableScan::new(scope, table, hidden, when);

@@ -17,7 +17,7 @@ use datafusion::optimizer::simplify_expressions::ExprSimplifier;
 use quire_model::convert::{convert, is_text, text};
 use quire_model::{Type, error};
 
-use super::functions::{Cast, Checked, Constant, exact_decimal};
+use super::functions::{Cast, Checked, Constant, attribute, exact_decimal};
 use super::{aggregates, kernels, relations, times};
 use crate::Scope;
 use crate::errors::carried;
@@ -62,7 +62,10 @@ pub(super) fn conform(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<T
                 }
                 None => expr,
             },
-            Expr::ScalarFunction(call) => function(Expr::ScalarFunction(call), schema)?,
+            Expr::ScalarFunction(call) => match attribute(scope, &call).map_err(carried)? {
+                Some(value) => lit(value),
+                None => function(Expr::ScalarFunction(call), schema)?,
+            },
             Expr::BinaryExpr(BinaryExpr { left, op, right }) => binary(*left, op, *right, schema)?,
             Expr::Negative(value) if type_of(&value, schema).is_integer() => {
                 Checked::of(lit(0i64), Operator::Minus, as_int(*value, schema), DataType::Int64)
@@ -93,7 +96,7 @@ pub(super) fn type_of(expr: &Expr, schema: &DFSchema) -> DataType {
 fn function(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
     let Expr::ScalarFunction(mut call) = expr else { return Ok(expr) };
     if let Some(constant) = call.func.inner().downcast_ref::<Constant>() {
-        return constant.value().map(lit);
+        return Ok(lit(constant.value.clone()));
     }
     if let (Some(cast), [value]) = (call.func.inner().downcast_ref::<Cast>(), call.args.as_slice()) {
         let is_plain = !matches!(cast.to, Type::String | Type::Json | Type::Uuid | Type::List(_) | Type::Vector(_));
@@ -141,7 +144,7 @@ fn member(mut value: Expr, list: Expr, schema: &DFSchema) -> Planned<Expr> {
 }
 
 /// The expression with its constant parts worked out.
-pub(super) fn folded(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
+pub(crate) fn folded(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
     let simplifier = ExprSimplifier::new(SimplifyContext::builder().with_schema(schema.clone().into()).build());
     simplifier.simplify(simplifier.coerce(expr, schema)?)
 }

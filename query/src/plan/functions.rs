@@ -6,12 +6,13 @@ use arrow::array::{ArrayRef, AsArray, Datum, Scalar};
 use arrow::compute::kernels::numeric;
 use arrow::datatypes::{DataType, FieldRef, Float64Type};
 use datafusion::common::{Result as Planned, ScalarValue};
+use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, Operator, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use quire_model::convert::convert;
 use quire_model::convert::text::MICROS_PER_DAY;
-use quire_model::{Result, Type, error, refuse};
+use quire_model::{Result, Type, refuse};
 
 use super::kernels::Kernel;
 use crate::Scope;
@@ -20,23 +21,29 @@ use crate::errors::carried;
 /// A cast to a type is a call of the function with this name and then the type's.
 pub(super) const CAST_PREFIX: &str = "::";
 
+/// The constants that a compiled rule is kept by. One that uses any other is compiled for each statement.
+const OF_THE_CALLER: [&str; 6] =
+    ["current_user", "user", "current_roles", "current_purpose", "user_attr", "user_attrs"];
+
 pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
-    let text = |value: &str| Ok(ScalarValue::from(value));
+    let text = ScalarValue::from;
     let value = match name {
         "now" | "current_timestamp" | "transaction_timestamp" | "statement_timestamp" => {
-            Ok(ScalarValue::TimestampMicrosecond(Some(scope.now.0), Some("UTC".into())))
+            ScalarValue::TimestampMicrosecond(Some(scope.now.0), Some("UTC".into()))
         }
-        "localtimestamp" => Ok(ScalarValue::TimestampMicrosecond(Some(scope.now.0), None)),
-        "current_date" | "today" => Ok(ScalarValue::Date32(Some(scope.now.0.div_euclid(MICROS_PER_DAY) as i32))),
-        "current_time" => Ok(ScalarValue::Time64Microsecond(Some(scope.now.0.rem_euclid(MICROS_PER_DAY)))),
-        "current_user" | "session_user" | "user" => text(&scope.principal),
+        "localtimestamp" => ScalarValue::TimestampMicrosecond(Some(scope.now.0), None),
+        "current_date" | "today" => ScalarValue::Date32(Some(scope.now.0.div_euclid(MICROS_PER_DAY) as i32)),
+        "current_time" => ScalarValue::Time64Microsecond(Some(scope.now.0.rem_euclid(MICROS_PER_DAY))),
+        "current_user" | "user" => text(scope.access.user.name.as_str()),
+        "session_user" => text(&scope.login),
         "current_database" | "current_catalog" => text(&scope.settings.location.database),
         "current_schema" => text("public"),
         "version" => text(concat!("Quire ", env!("CARGO_PKG_VERSION"))),
-        "last_commit_id" => Ok(ScalarValue::Int64(scope.last_commit.map(|commit| commit.0 as i64))),
-        "current_roles" | "current_purpose" | "user_attr" | "user_attrs" => {
-            Err(error!(NotSupported, "{name}() is not supported yet"))
-        }
+        "last_commit_id" => ScalarValue::Int64(scope.last_commit.map(|commit| commit.0 as i64)),
+        "current_roles" => texts(&scope.access.roles),
+        "current_purpose" => ScalarValue::Utf8(scope.settings.purpose.clone()),
+        "user_attr" => ScalarValue::Utf8(None),
+        "user_attrs" => texts(&[]),
         "gen_random_uuid" => return named(scope, "uuid"),
         _ => {
             return match name.strip_prefix(CAST_PREFIX) {
@@ -47,26 +54,45 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
             };
         }
     };
-    let signature = if value.is_ok() {
-        Signature::nullary(Volatility::Stable)
-    } else {
-        Signature::variadic_any(Volatility::Stable)
+    if !OF_THE_CALLER.contains(&name) {
+        scope.notes.used_the_moment();
+    }
+    let signature = match name {
+        "user_attr" | "user_attrs" => Signature::any(1, Volatility::Stable),
+        _ => Signature::nullary(Volatility::Stable),
     };
-    Some(Arc::new(Constant { name: name.into(), value: value.map_err(|refusal| refusal.message), signature }.into()))
+    Some(Arc::new(Constant { name: name.into(), value, signature }.into()))
 }
 
-/// A value of the statement's, such as its time or its user; or the reason that there is none.
+fn texts(values: &[String]) -> ScalarValue {
+    let values: Vec<_> = values.iter().map(|value| ScalarValue::from(value.as_str())).collect();
+    ScalarValue::List(ScalarValue::new_list_nullable(&values, &DataType::Utf8))
+}
+
+/// The value of a call of `user_attr` or `user_attrs`. Attributes are text, and so take the type of what they meet.
+pub(super) fn attribute(scope: &Scope, call: &ScalarFunction) -> Result<Option<ScalarValue>> {
+    let (function @ ("user_attr" | "user_attrs"), [name]) = (call.func.name(), call.args.as_slice()) else {
+        return Ok(None);
+    };
+    let name = match name {
+        Expr::Placeholder(_) => None,
+        Expr::Literal(name, _) if name.try_as_str().is_some() => name.try_as_str().flatten(),
+        _ => refuse!(NotSupported, "{function} takes the attribute's name as a literal or a parameter"),
+    };
+    let found = name.and_then(|name| scope.access.user.stored.attributes.get(name));
+    Ok(Some(match (function, found.map_or(&[][..], |found| &found.values)) {
+        ("user_attrs", values) => texts(values),
+        (_, [value]) => ScalarValue::from(value.as_str()),
+        _ => ScalarValue::Utf8(None),
+    }))
+}
+
+/// A value of the statement's, such as its time or its user.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub(super) struct Constant {
     name: String,
-    value: Result<ScalarValue, String>,
+    pub value: ScalarValue,
     signature: Signature,
-}
-
-impl Constant {
-    pub fn value(&self) -> Planned<ScalarValue> {
-        self.value.clone().map_err(|reason| carried(error!(NotSupported, "{reason}")))
-    }
 }
 
 impl ScalarUDFImpl for Constant {
@@ -79,11 +105,11 @@ impl ScalarUDFImpl for Constant {
     }
 
     fn return_type(&self, _: &[DataType]) -> Planned<DataType> {
-        Ok(self.value()?.data_type())
+        Ok(self.value.data_type())
     }
 
     fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Planned<ColumnarValue> {
-        self.value().map(ColumnarValue::Scalar)
+        Ok(ColumnarValue::Scalar(self.value.clone()))
     }
 }
 

@@ -32,7 +32,7 @@ const DAYS_PER_MONTH: i32 = 30;
 
 /// Known by its name, which holds a space so that it takes no function's place.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Kernel {
+pub(crate) struct Kernel {
     pub name: &'static str,
     arguments: usize,
     returns: fn(&[DataType]) -> DataType,
@@ -52,7 +52,7 @@ pub(super) const MEMBER: Kernel = Kernel {
     run: |_| Err(error!(TypeMismatch, "ANY and ALL take a list")),
 };
 /// Takes whether a value was found in a list, and the list. A miss is unknown if the list holds a NULL.
-pub(super) const FOUND_IN: Kernel =
+pub(crate) const FOUND_IN: Kernel =
     Kernel { name: "found in", arguments: 2, returns: |_| DataType::Boolean, run: found_in };
 /// An interval's length, by which it is compared.
 pub(super) const LENGTH: Kernel = Kernel { name: "length of", arguments: 1, returns: |_| DURATION, run: length };

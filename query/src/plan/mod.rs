@@ -21,20 +21,24 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use datafusion::common::format::{ExplainAnalyzeCategories, MetricCategory, MetricType};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, DFSchema};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::ExprPlanner;
-use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder};
+use datafusion::logical_expr::{ExplainOption, Expr, LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_plan::{PhysicalExpr, execute_stream};
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
+pub(crate) use expressions::folded;
 use futures::{StreamExt, TryStreamExt};
+pub(crate) use kernels::FOUND_IN;
 pub(crate) use output_names::name_items;
 use quire_model::catalog::View;
 use quire_model::names::shown;
 use quire_model::{Period, Result, TableId, error, limits, refuse};
-pub(crate) use rewrite::{TARGET_SCHEMA, hidden_fields, select, table_alias};
+use quire_proto::Right;
+pub(crate) use rewrite::{hidden_fields, select, table_alias, target_schema};
 pub(crate) use slot::Slot;
 pub(crate) use yielding::YieldingJoins;
 
@@ -59,7 +63,13 @@ pub async fn query(scope: &Scope, select: &Select) -> Result<Rows> {
 }
 
 pub async fn explain(scope: &Scope, select: &Select, analyze: bool, verbose: bool) -> Result<Rows> {
-    let plan = LogicalPlanBuilder::from(Planner::new(scope).select(select)?).explain(verbose, analyze);
+    let mut options = ExplainOption::default().with_verbose(verbose).with_analyze(analyze);
+    // Times, bytes, batches and the finer counts follow how rows are stored, and so the hidden ones too.
+    if analyze && !scope.is_admin {
+        (options.verbose, options.analyze_level) = (false, Some(MetricType::Summary));
+        options.analyze_categories = Some(ExplainAnalyzeCategories::Only(vec![MetricCategory::Rows]));
+    }
+    let plan = LogicalPlanBuilder::from(Planner::new(scope).select(select)?).explain_option_format(options);
     let rows = run(scope, &plan.and_then(LogicalPlanBuilder::build).refused()?).await?;
     Ok(Rows::for_clients(&rows.schema, rows.batches))
 }
@@ -105,15 +115,17 @@ pub(crate) struct Planner<'a> {
     views: RefCell<HashMap<(TableId, When), LogicalPlan>>,
     /// The times at which the view that is being planned is read.
     view_times: Cell<Option<When>>,
-    /// The valid time in which a write reads its own table.
-    pub portion: Period,
+    /// These, and those that its views read.
+    pub reached: RefCell<BTreeSet<TableId>>,
+    /// The valid time in which a write reads its own table, and the write's command.
+    pub target: Option<(Period, Right)>,
     view_depth: Cell<usize>,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(scope: &'a Scope) -> Self {
-        let (named, views, view_times, view_depth) = Default::default();
-        Self { scope, named, views, view_times, view_depth, portion: Period::since(scope.now.next()) }
+        let (named, reached, views, view_times, view_depth) = Default::default();
+        Self { scope, named, reached, views, view_times, view_depth, target: None }
     }
 
     fn select(&self, select: &Select) -> Result<LogicalPlan> {
@@ -157,11 +169,16 @@ impl<'a> Planner<'a> {
         SqlToRel::new(&context).sql_to_expr(expression, schema, &mut self.parameter_types()).refused()
     }
 
+    /// Gives an expression with no subquery its parameters and PostgreSQL's behaviour.
+    pub fn conformed(&self, expression: Expr, schema: &DFSchema) -> Result<Expr> {
+        Ok(expressions::conform(self.scope, expression, schema).refused()?.data)
+    }
+
     pub fn formula(&self, expression: Expr, schema: &DFSchema) -> Result<Formula> {
         if has_subquery(&expression) {
             refuse!(NotSupported, "a default or a check cannot hold a subquery");
         }
-        let expression = expressions::conform(self.scope, expression, schema).refused()?.data;
+        let expression = self.conformed(expression, schema)?;
         Ok(Formula(self.scope.engine.state.create_physical_expr(expression, schema).refused()?))
     }
 

@@ -17,7 +17,10 @@ use crate::Scope;
 use crate::syntax::{Axis, Span, clauses, identifier, name_of, name_parts, stored_query};
 
 /// The schema in which a write reads its own table: every fragment in its portion of valid time, with its version's id.
-pub(crate) const TARGET_SCHEMA: &str = "\u{1f}target";
+pub(crate) fn target_schema(scope: &Scope) -> String {
+    format!("\u{1f}target {:x}", scope.nonce)
+}
+
 pub(super) const TIMED_SCHEMA: &str = "\u{1f}timed";
 const MAX_TABLES_IN_FROM: usize = 64;
 /// A write selects every field, and some more.

@@ -9,18 +9,13 @@ use quire_model::{Field, FieldId, Result, Type, refuse};
 
 use super::tokens::{is_word, offsets};
 use super::{
-    Alteration, Definition, Fill, IfExists, IndexKind, Statement, bracketed, expect, list, next_name, next_table,
-    stored_expression, take, text_to_store,
+    Alteration, Definition, Fill, IfExists, IndexKind, Making, Statement, bracketed, expect, governance, list,
+    next_name, next_table, stored_expression, take, text_to_store,
 };
 use crate::errors::Refused;
 
 const KINDS: [&str; 8] = ["namespace", "database", "branch", "table", "collection", "field", "view", "index"];
-const OTHER_KINDS: [&str; 26] = [
-    "role",
-    "user",
-    "policy",
-    "mask",
-    "purpose",
+const OTHER_KINDS: [&str; 21] = [
     "analyzer",
     "topic",
     "consumer",
@@ -46,13 +41,14 @@ const OTHER_KINDS: [&str; 26] = [
 
 fn kind(parser: &mut Parser) -> Result<&'static str> {
     let word = parser.next_token().token.to_string().to_lowercase();
-    match KINDS.into_iter().find(|kind| *kind == word) {
+    let kinds = KINDS.into_iter().chain(governance::KINDS);
+    match kinds.clone().find(|kind| *kind == word) {
         Some(kind) => Ok(kind),
         None if OTHER_KINDS.contains(&word.as_str()) => {
             refuse!(NotSupported, "{} is not supported yet", word.to_uppercase())
         }
         None => {
-            refuse!(Syntax, "syntax error: {} is nothing that can be defined{}", shown(&word), suggestion(&word, KINDS))
+            refuse!(Syntax, "syntax error: {} is nothing that can be defined{}", shown(&word), suggestion(&word, kinds))
         }
     }
 }
@@ -67,8 +63,8 @@ fn one_alteration(table: String, alteration: Alteration) -> Definition {
 
 pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
     let (replaces, is_unique, kind) = (take(parser, "OR REPLACE"), take(parser, "UNIQUE"), kind(parser)?);
-    if (replaces && kind != "view") || (is_unique && kind != "index") {
-        refuse!(NotSupported, "only a view takes OR REPLACE, and only an index UNIQUE");
+    if (replaces && !["view", "policy", "mask"].contains(&kind)) || (is_unique && kind != "index") {
+        refuse!(NotSupported, "only a view, a policy and a mask take OR REPLACE, and only an index UNIQUE");
     }
     let _ = kind == "index" && take(parser, "CONCURRENTLY");
     let if_not_exists = take(parser, "IF NOT EXISTS");
@@ -111,13 +107,16 @@ pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
             let (name, source) = (next_name(parser)?, take(parser, "FROM").then(|| next_name(parser)).transpose()?);
             Definition::Branch { name, source, if_not_exists }
         }
+        _ if governance::KINDS.contains(&kind) => {
+            Definition::Govern(governance::define(parser, kind, if replaces { IfExists::Replace } else { if_exists })?)
+        }
         "index" => index(parser, is_unique, if_not_exists)?,
         container => Definition::Container { level: level(container), name: next_name(parser)?, if_not_exists },
     }))
 }
 
 /// The table after `ON`, which may be written `ON TABLE t`.
-fn on_table(parser: &mut Parser) -> Result<String> {
+pub(super) fn on_table(parser: &mut Parser) -> Result<String> {
     take(parser, "TABLE");
     next_table(parser)
 }
@@ -227,10 +226,19 @@ fn field(parser: &mut Parser, name: String, if_not_exists: bool) -> Result<Alter
 }
 
 pub(super) fn alter(parser: &mut Parser) -> Result<Definition> {
-    if kind(parser)? != "table" {
-        refuse!(NotSupported, "only a table can be altered");
+    let (kind, if_exists) = (kind(parser)?, take(parser, "IF EXISTS"));
+    if ["user", "role"].contains(&kind) {
+        let name = next_name(parser)?;
+        return governance::principal(parser, name, kind == "role", Making::Alter { if_exists })
+            .map(Definition::Govern);
     }
-    let (if_exists, _, table) = (take(parser, "IF EXISTS"), take(parser, "ONLY"), next_table(parser)?);
+    if kind != "table" {
+        refuse!(NotSupported, "only a table, a user and a role can be altered");
+    }
+    let (_, table) = (take(parser, "ONLY"), next_table(parser)?);
+    if let Some(switch) = governance::switch(parser, &table) {
+        return Ok(Definition::Govern(switch));
+    }
     Ok(Definition::Alter { table, alterations: list(parser, alteration)?, if_exists })
 }
 
@@ -302,6 +310,7 @@ pub(super) fn drop(parser: &mut Parser) -> Result<Definition> {
             (name, true) => one_alteration(on_table(parser)?, Alteration::DropConstraint { name, if_exists }),
             (name, false) => Definition::DropIndex { name, if_exists },
         },
+        _ if governance::KINDS.contains(&kind) => Definition::Govern(governance::drop(parser, kind, if_exists)?),
         container => Definition::DropContainer { level: level(container), name: next_name(parser)?, if_exists },
     })
 }

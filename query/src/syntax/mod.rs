@@ -2,6 +2,8 @@
 
 mod definitions;
 mod dialect;
+mod governance;
+mod secrets;
 mod statements;
 mod times;
 mod tokens;
@@ -15,9 +17,11 @@ use datafusion::sql::sqlparser::ast::{
 };
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+pub use governance::{Clause, Governing, Making, NewRule, RuleKind};
 use quire_model::catalog::Level;
 use quire_model::names::shown;
 use quire_model::{Field, Result, limits, refuse};
+pub use secrets::without_secrets;
 pub use times::Span;
 pub(crate) use times::{Axis, clauses};
 pub use tokens::{Script, memory_to_parse, split};
@@ -51,6 +55,7 @@ pub enum Statement {
     Flush,
     Compact,
     WaitForIndexer,
+    VerifyAudit,
     /// Text with no statement in it.
     Empty,
 }
@@ -173,6 +178,7 @@ pub enum Definition {
         alterations: Vec<Alteration>,
         if_exists: bool,
     },
+    Govern(Governing),
     /// `DROP INDEX` with no table named.
     DropIndex {
         name: String,
@@ -204,6 +210,8 @@ pub enum IndexKind {
 pub struct Parsed {
     pub text: String,
     pub statement: Statement,
+    /// From `PURPOSE 'name'` before it.
+    pub purpose: Option<String>,
     pub as_of: Option<Arc<Span>>,
     /// In the order in which clients bind them, each as it was written: `$1`, or `name` for `$name`.
     pub parameters: Vec<String>,
@@ -211,18 +219,24 @@ pub struct Parsed {
 
 /// Parses exactly one statement, which may end with a semicolon.
 pub fn parse(text: &str) -> Result<Parsed> {
-    let (tokens, parameters) = tokens::read(text)?;
+    parse_secrets_too(text).map_err(|refusal| secrets::quoting_none(text, refusal))
+}
+
+fn parse_secrets_too(text: &str) -> Result<Parsed> {
+    let (mut tokens, parameters) = tokens::read(text)?;
+    let purpose = governance::take_purpose(&mut tokens)?;
     let (statement, as_of) = statements::parse(text, tokens)?;
-    if matches!(statement, Statement::Define(Definition::View { .. })) && !parameters.is_empty() {
+    if matches!(statement, Statement::Define(Definition::View { .. } | Definition::Govern(_))) && !parameters.is_empty()
+    {
         refuse!(UnknownParameter, "a definition cannot hold a parameter");
     }
-    Ok(Parsed { text: text.into(), statement, as_of: as_of.map(Arc::new), parameters })
+    Ok(Parsed { text: text.into(), statement, purpose, as_of: as_of.map(Arc::new), parameters })
 }
 
 impl Parsed {
     /// A statement that a door has made of a call, with a text to know it by.
     pub fn of(text: String, statement: Statement) -> Self {
-        Self { text, statement, as_of: None, parameters: Vec::new() }
+        Self { text, statement, purpose: None, as_of: None, parameters: Vec::new() }
     }
 }
 

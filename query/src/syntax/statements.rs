@@ -9,22 +9,19 @@ use quire_model::{Code, Result, error, refuse};
 
 use super::tokens::{is_word, unbuilt_feature};
 use super::{
-    Action, Control, Definition, OnConflict, Select, Source, Span, Statement, Write, definitions, expect, list,
-    next_name, next_table, take, times, transactions, writes,
+    Action, Control, Definition, OnConflict, Select, Source, Span, Statement, Write, definitions, expect, governance,
+    list, next_name, next_table, take, times, transactions, writes,
 };
 use crate::errors::Refused;
 
-const VERBS: [&str; 23] = [
+const VERBS: [&str; 27] = [
     "select", "with", "values", "from", "insert", "upsert", "update", "delete", "truncate", "define", "create",
-    "alter", "drop", "explain", "set", "reset", "discard", "use", "show", "info", "flush", "compact", "wait",
+    "alter", "drop", "explain", "set", "reset", "discard", "use", "show", "info", "flush", "compact", "wait", "grant",
+    "revoke", "purpose", "verify",
 ];
 
 /// The first words of SQL statements, and of Quire's own, that this build does not run.
-const OTHER_VERBS: [&str; 27] = [
-    "grant",
-    "revoke",
-    "purpose",
-    "verify",
+const OTHER_VERBS: [&str; 23] = [
     "read",
     "ack",
     "nack",
@@ -145,6 +142,9 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
         "info" => {
             expect(parser, "FOR TABLE").and_then(|()| next_table(parser)).map(|table| Statement::Info(Some(table)))?
         }
+        "grant" | "revoke" => Statement::Define(Definition::Govern(governance::grant(parser, verb == "revoke")?)),
+        "verify" => expect(parser, "AUDIT").map(|()| Statement::VerifyAudit)?,
+        "purpose" => refuse!(Syntax, "syntax error: PURPOSE comes once, at the very start of a statement"),
         "flush" => Statement::Flush,
         "compact" => Statement::Compact,
         "wait" => expect(parser, "FOR INDEXER").map(|()| Statement::WaitForIndexer)?,

@@ -105,13 +105,8 @@ fn refuse_search_operators(tokens: &[TokenWithSpan]) -> Result<()> {
 
 /// What an unbuilt feature is called, if the tokens of a statement that did not parse ask for one.
 pub(super) fn unbuilt_feature(tokens: &[TokenWithSpan]) -> Option<&'static str> {
-    const CLAUSES: [&str; 6] = ["MATCHES", "APPROXIMATE", "ANALYZER", "EMBED", "REQUIRE PURPOSE", "DISABLE POLICIES"];
-    CLAUSES.into_iter().find(|clause| {
-        let words: Vec<_> = clause.split(' ').collect();
-        tokens
-            .windows(words.len())
-            .any(|found| found.iter().zip(&words).all(|(token, word)| is_word(&token.token, word)))
-    })
+    const CLAUSES: [&str; 4] = ["MATCHES", "APPROXIMATE", "ANALYZER", "EMBED"];
+    CLAUSES.into_iter().find(|clause| tokens.iter().any(|token| is_word(&token.token, clause)))
 }
 
 fn number_parameters(tokens: &mut [TokenWithSpan]) -> Result<Vec<String>> {

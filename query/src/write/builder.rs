@@ -7,9 +7,10 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use quire_index::Keys;
 use quire_model::names::shown;
 use quire_model::{Code, Error, Field, FieldId, Period, Result, SystemField, Table, Timestamp, error};
-use quire_proto::{CommitRequest, Footprint, Stamp};
+use quire_proto::{CommitRequest, Footprint, Right, Stamp};
 use quire_store::{Closing, Draft, OnOverlap, Staging, Unique, Written, period_columns, periods_of};
 
+use super::labels::Heir;
 use crate::Scope;
 use crate::reads::widen;
 
@@ -53,6 +54,7 @@ pub(super) struct Builder<'a> {
     pub deleted: u64,
     /// Whether two new rows with one key are two updates of one row.
     pub updates_on_conflict: bool,
+    pub heir: Option<Heir>,
 }
 
 impl<'a> Builder<'a> {
@@ -70,6 +72,7 @@ impl<'a> Builder<'a> {
             closed_keys: Footprint::default(),
             deleted: 0,
             updates_on_conflict: false,
+            heir: None,
         })
     }
 
@@ -117,7 +120,17 @@ impl<'a> Builder<'a> {
 
     pub async fn finish(self) -> Result<Built> {
         let Self {
-            table, draft, rules, closing, closes, closed_keys, deleted, updates_on_conflict, memory: _held, ..
+            table,
+            draft,
+            rules,
+            closing,
+            closes,
+            closed_keys,
+            deleted,
+            updates_on_conflict,
+            heir,
+            memory: _held,
+            ..
         } = self;
         Ok(Built {
             table,
@@ -128,6 +141,7 @@ impl<'a> Builder<'a> {
             closed_keys,
             deleted,
             updates_on_conflict,
+            heir,
         })
     }
 }
@@ -142,6 +156,7 @@ pub(super) struct Built {
     closed_keys: Footprint,
     deleted: u64,
     updates_on_conflict: bool,
+    heir: Option<Heir>,
 }
 
 impl Built {
@@ -151,7 +166,16 @@ impl Built {
         let table = self.table.id.0;
         let (mut read, mut written) =
             (Footprint { table, ..Footprint::default() }, Footprint { table, ..self.closed_keys.clone() });
-        let (existing, new) = (scope.open(&self.table).await?, self.written.table(provisional.clone(), None)?);
+        let has = |wanted: OnOverlap| self.rules.iter().any(|rule| rule.on_overlap == Some(wanted));
+        let new = self.written.table(provisional.clone(), None)?;
+        let existing = match &self.heir {
+            Some(heir) => {
+                Box::pin(heir.check_since(scope, &self.table, &new)).await?;
+                scope.open_for(&self.table, &[Right::Select, Right::Update]).await?
+            }
+            None if has(OnOverlap::Skip) => scope.open_for(&self.table, &[Right::Select]).await?,
+            None => scope.open(&self.table).await?,
+        };
         let mut rules = Vec::new();
         for rule in &self.rules {
             let values = || (!rule.values.whole).then(|| rule.values.keys.iter().map(AsRef::as_ref));
@@ -173,7 +197,7 @@ impl Built {
                 _ => {}
             }
         }
-        settled.map_err(|refusal| self.named(refusal))?;
+        settled.map_err(|refusal| self.named(scope, refusal))?;
         closing.stamp_before = closing.stamp_before.min(self.stamp_before);
         request.stamp_before = request.stamp_before.into_iter().chain(closing.stamp_before.stored_end()).min();
         // A delete tells the writer only its keys, so a row skipped for a unique value rests on the whole table.
@@ -188,12 +212,20 @@ impl Built {
         Ok(closing)
     }
 
-    fn named(&self, refusal: Error) -> Error {
+    fn named(&self, scope: &Scope, mut refusal: Error) -> Error {
+        // An update keeps stored values that its caller may not read.
+        let mut fields = self.rules.iter().flat_map(|rule| &rule.fields);
+        if refusal.code == Code::DuplicateKey && fields.any(|field| scope.is_masked(&self.table, field.id)) {
+            refusal.message = "duplicate key or unique value".into();
+        }
         match refusal.code {
-            Code::DuplicateKey if self.updates_on_conflict && self.closing.is_none() && self.rules.len() == 1 => {
+            // For any other caller, the key may be a hidden row's.
+            Code::DuplicateKey
+                if scope.is_admin && self.updates_on_conflict && self.closing.is_none() && self.rules.len() == 1 =>
+            {
                 error!(Cardinality, "ON CONFLICT DO UPDATE cannot change a row twice: {}", refusal.message)
             }
-            Code::DuplicateKey => {
+            Code::DuplicateKey | Code::Denied => {
                 Error { message: format!("{} in table {}", refusal.message, shown(&self.table.name)), ..refusal }
             }
             _ => refusal,

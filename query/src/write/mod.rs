@@ -4,9 +4,11 @@
 //! snapshot; rows that did not come from the table can be settled again on a later one, without being made again.
 
 mod builder;
+mod labels;
 mod repeats;
 mod replace;
 mod returning;
+mod rights;
 mod shape;
 mod values;
 
@@ -18,7 +20,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::names::shown;
 use quire_model::settings::Durability;
 use quire_model::{Field, FieldId, Period, Result, SystemField, Table, TableId, Type, error, refuse};
-use quire_proto::{CommitReply, CommitRequest, Stamp};
+use quire_proto::{CommitReply, CommitRequest, Right, Stamp};
 use quire_store::{Closing, OnOverlap, Staging};
 pub use repeats::{First, first_with, remember};
 pub(crate) use shape::{check_formula, default_formula};
@@ -49,7 +51,8 @@ pub struct Settled {
 }
 
 pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
-    let table = scope.catalog.table(scope.branch()?.id, &write.table)?;
+    let table = scope.table(&write.table)?;
+    let reads = rights::require(scope, table, write)?;
     let alias = write.alias.as_deref().unwrap_or(&write.table);
     let mut returning = write.returning.as_ref().map(|items| Returning::new(scope, table, alias, items)).transpose()?;
     let portion =
@@ -58,9 +61,9 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
     let mut tables = vec![match &write.action {
         Action::Insert { fields, source, on_conflict } => {
             let (inputs, rows) = source_rows(scope, table, fields, source).await?;
-            insert(scope, table, alias, inputs, rows, on_conflict).await?
+            insert(scope, table, alias, inputs, rows, on_conflict, reads).await?
         }
-        Action::Update { change, from } => replace::update(scope, target, change, from).await?,
+        Action::Update { change, from } => replace::update(scope, target, change, from, reads).await?,
         Action::Delete { condition, using } => {
             replace::delete(scope, target, condition.as_deref(), using, returning.as_mut()).await?
         }
@@ -68,7 +71,8 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
     }];
     if let Action::Truncate(others) = &write.action {
         for name in others {
-            let other = scope.catalog.table(scope.branch()?.id, name)?;
+            let other = scope.table(name)?;
+            rights::require(scope, other, write)?;
             if tables.iter().all(|built| built.table.id != other.id) {
                 tables.push(
                     replace::delete(scope, Target { table: other, alias: name, portion }, None, &[], None).await?,
@@ -81,7 +85,8 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
 
 /// The columns of a write's result.
 pub fn describe(scope: &Scope, write: &Write) -> Result<SchemaRef> {
-    let table = scope.catalog.table(scope.branch()?.id, &write.table)?;
+    let table = scope.table(&write.table)?;
+    rights::require(scope, table, write)?;
     match &write.returning {
         Some(items) => {
             Ok(Returning::new(scope, table, write.alias.as_deref().unwrap_or(&write.table), items)?.schema())
@@ -122,6 +127,8 @@ pub fn table_for(fill: &Fill, rows: &Rows) -> Result<Table> {
 
 /// Prepares to write rows whose columns are named as the table's fields.
 pub async fn fill(scope: &Scope, fill: &Fill, table: &Arc<Table>, rows: Rows) -> Result<Prepared> {
+    let on_conflict = if fill.upserts { OnConflict::Replace } else { OnConflict::Refuse };
+    scope.require(&rights::of_insert(&on_conflict), table.id, &table.name)?;
     let inputs = Input::all(table, rows.schema.fields().iter().map(|column| shown_name(column.name())))?;
     let key: Vec<_> = table.fields_with(&table.key).collect();
     let names: Vec<_> = key.iter().map(|field| field.name.as_str()).collect();
@@ -144,8 +151,10 @@ pub async fn fill(scope: &Scope, fill: &Fill, table: &Arc<Table>, rows: Rows) ->
             shown(&table.name)
         );
     }
-    let on_conflict = if fill.upserts { OnConflict::Replace } else { OnConflict::Refuse };
-    Ok(Prepared { tables: vec![insert(scope, table, &table.name, inputs, rows, &on_conflict).await?], returning: None })
+    Ok(Prepared {
+        tables: vec![insert(scope, table, &table.name, inputs, rows, &on_conflict, false).await?],
+        returning: None,
+    })
 }
 
 async fn source_rows(
@@ -195,6 +204,7 @@ async fn insert(
     inputs: Vec<Input>,
     rows: Rows,
     on_conflict: &OnConflict,
+    is_returned: bool,
 ) -> Result<Built> {
     let target = match on_conflict {
         OnConflict::DoNothing(names) | OnConflict::DoUpdate(names, _) if !names.is_empty() => {
@@ -203,7 +213,16 @@ async fn insert(
         _ => None,
     };
     let updates = matches!(on_conflict, OnConflict::DoUpdate(..));
-    let shape = Shape::new(scope, table, inputs, updates)?;
+    if updates && target.iter().flatten().any(|field| scope.is_masked(table, *field)) {
+        refuse!(Denied, "ON CONFLICT DO UPDATE cannot find rows by a field that is masked");
+    }
+    let upserts = matches!(on_conflict, OnConflict::Replace | OnConflict::ReplaceUntilNext);
+    let commands = [(Right::Insert, true), (Right::Update, upserts), (Right::Select, is_returned || updates)];
+    let commands: Vec<_> = commands.into_iter().filter_map(|(command, applies)| applies.then_some(command)).collect();
+    let mut shape = Shape::new(scope, table, inputs, updates, &commands).await?;
+    if upserts && !shape.makes_its_keys() {
+        shape = Box::pin(shape.inheriting()).await?;
+    }
     let rules = table.unique_sets().into_iter().map(|set| {
         let (is_key, is_target) = (set == table.key, target.as_ref().is_none_or(|target| *target == set));
         let on_overlap = match on_conflict {
@@ -238,6 +257,7 @@ async fn insert(
             None => builder.push(proposed).await?,
         }
     }
+    builder.heir = shape.heir.take();
     builder.finish().await
 }
 
@@ -280,7 +300,7 @@ impl Prepared {
             asynchronous: scope.settings.durability == Durability::Async,
             ..CommitRequest::default()
         };
-        let provisional = Stamp { commit: 0, time: scope.now.next().0, provenance: request.provenance.clone() };
+        let provisional = scope.provisional_stamp();
         let closing = self.tables[0].settle(scope, &provisional, &mut request).await?;
         for other in &self.tables[1..] {
             other.settle(scope, &provisional, &mut request).await?;
@@ -295,7 +315,7 @@ impl Prepared {
 
     async fn returned(&self, scope: &Scope, stamp: Stamp, closing: &Closing) -> Result<Option<Rows>> {
         let Some(returning) = &self.returning else { return Ok(None) };
-        returning.rows(scope, self.tables[0].written.table(stamp, Some(closing))?).await.map(Some)
+        returning.rows(scope, self.table(), self.tables[0].written.table(stamp, Some(closing))?).await.map(Some)
     }
 
     /// The statement's result, once it is committed.

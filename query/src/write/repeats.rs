@@ -26,7 +26,7 @@ pub struct First {
 }
 
 fn key_columns(scope: &Scope, key: &str) -> [ArrayRef; 2] {
-    [scope.principal.as_str(), key].map(|text| Arc::new(StringViewArray::from(vec![text])) as _)
+    [scope.access.user.name.as_str(), key].map(|text| Arc::new(StringViewArray::from(vec![text])) as _)
 }
 
 pub async fn first_with(scope: &Scope, key: &str) -> Result<Option<First>> {

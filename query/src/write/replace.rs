@@ -11,19 +11,22 @@ use arrow::array::{AsArray, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
 use arrow::datatypes::Int64Type;
 use datafusion::sql::sqlparser::ast::{Expr, SelectItem, TableFactor, TableWithJoins};
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 use quire_index::Keys;
 use quire_model::names::shown;
 use quire_model::{Field, FieldId, Period, Result, SystemField, Table, Window, refuse};
+use quire_proto::Right;
 use quire_store::{Batches, OnOverlap, TableReader, period_columns, periods_of};
 
 use super::builder::{Builder, Built, Rule, columns_of};
+use super::labels::{LABELS, check_not_lowered};
 use super::returning::Returning;
 use super::shape::{Input, Shape};
 use super::values::is_default;
 use crate::Scope;
-use crate::plan::{Planner, Slot, TARGET_SCHEMA, run, select, table_alias};
-use crate::syntax::{Assignments, identifier};
+use crate::govern::Masks;
+use crate::plan::{Planner, Slot, run, select, table_alias, target_schema};
+use crate::syntax::{Assignments, identifier, name_of};
 
 const PERIOD: [SystemField; 2] = [SystemField::ValidFrom, SystemField::ValidTo];
 /// The id and the two ends of the period.
@@ -34,17 +37,31 @@ fn column(table: &str, field: &str) -> Expr {
 }
 
 /// The outputs that say what to close. The period is read from the table called `period_of`.
-fn head(table: &Table, alias: &str, period_of: &str) -> Vec<Expr> {
+fn head(scope: &Scope, table: &Table, alias: &str, period_of: &str) -> Vec<Expr> {
     let key = table.fields_with(&table.key).map(|field| column(alias, &field.name));
-    [column(alias, SystemField::Version.name())]
+    [column(alias, &scope.as_stored(&SystemField::Version.field()).name)]
         .into_iter()
         .chain(PERIOD.map(|end| column(period_of, end.name())))
         .chain(key)
         .collect()
 }
 
-/// The inputs of a new version, and for all but its period the expressions that give them.
-fn new_version(table: &Table, alias: &str, change: &Assignments) -> Result<(Vec<Input>, Vec<Expr>)> {
+/// Whether the value is just the field that it is assigned to.
+fn is_itself(alias: &str, name: &str, value: &Expr) -> bool {
+    match value {
+        Expr::Identifier(field) => name_of(field) == name,
+        Expr::CompoundIdentifier(path) => path.iter().map(name_of).eq([alias, name]),
+        _ => false,
+    }
+}
+
+/// The inputs of a new version, and for all but its period the expressions that give them. One more expression gives
+/// the old version's classification.
+fn new_version(scope: &Scope, table: &Table, alias: &str, change: &Assignments) -> Result<(Vec<Input>, Vec<Expr>)> {
+    let stored = |field: &Field| match scope.is_masked(table, field.id) {
+        true => column(alias, &scope.as_stored(field).name),
+        false => column(alias, &field.name),
+    };
     let assigned = Input::all(table, change.values.iter().map(|(name, _)| name.as_str()))?;
     if let Some(end) = PERIOD.into_iter().find(|end| assigned.iter().any(|input| input.is(end.id()))) {
         refuse!(
@@ -53,14 +70,23 @@ fn new_version(table: &Table, alias: &str, change: &Assignments) -> Result<(Vec<
             shown(end.name())
         );
     }
-    let kept =
-        table.fields.iter().cloned().chain([SystemField::Tenant, SystemField::Classification].map(SystemField::field));
+    let kept = table.fields.iter().cloned().chain(LABELS.map(SystemField::field));
     let kept = kept.filter(|field| !assigned.iter().any(|input| input.is(field.id)));
-    let kept: Vec<_> = kept.map(|field| (column(alias, &field.name), Input::Field(field))).collect();
-    let assigned =
-        change.values.iter().map(|(_, value)| value.clone()).zip(assigned).filter(|(value, _)| !is_default(value));
-    let (values, inputs): (Vec<_>, Vec<_>) = assigned.chain(kept).unzip();
+    let kept: Vec<_> = kept.map(|field| (stored(&field), Input::Field(field))).collect();
+    let assigned = change.values.iter().zip(assigned).map(|((name, value), input)| match &input {
+        Input::Field(field) if is_itself(alias, name, value) => (stored(field), input),
+        _ => (value.clone(), input),
+    });
+    let (mut values, inputs): (Vec<_>, Vec<_>) = assigned.filter(|(value, _)| !is_default(value)).chain(kept).unzip();
+    values.push(column(alias, SystemField::Classification.name()));
     Ok((PERIOD.map(|end| Input::Field(end.field())).into_iter().chain(inputs).collect(), values))
+}
+
+/// The new versions of rows that [`close`] returned.
+async fn new_rows(scope: &Scope, shape: &Shape<'_>, replaced: &RecordBatch) -> Result<RecordBatch> {
+    let rows = shape.apply(replaced).await?;
+    check_not_lowered(scope, replaced.column(replaced.num_columns() - 1), &rows)?;
+    Ok(rows)
 }
 
 /// The table that an update or a delete acts on.
@@ -74,12 +100,13 @@ pub(super) struct Target<'a> {
 async fn find(
     scope: &Scope,
     Target { table, alias, portion }: Target<'_>,
+    command: Right,
     outputs: Vec<Expr>,
     others: &[TableWithJoins],
     condition: Option<&Expr>,
 ) -> Result<Batches> {
     let relation = TableFactor::Table {
-        name: vec![identifier(TARGET_SCHEMA), identifier(&table.name)].into(),
+        name: vec![identifier(&target_schema(scope)), identifier(&table.name)].into(),
         alias: Some(table_alias(alias)),
         args: None,
         with_hints: Vec::new(),
@@ -91,12 +118,12 @@ async fn find(
         index_hints: Vec::new(),
     };
     let from = std::iter::once(TableWithJoins { relation, joins: Vec::new() }).chain(others.iter().cloned()).collect();
-    let items = numbered(head(table, alias, alias), outputs)
+    let items = numbered(head(scope, table, alias, alias), outputs)
         .into_iter()
         .map(|(name, expr)| SelectItem::ExprWithAlias { expr, alias: identifier(&name) });
     let plan = {
         let mut planner = Planner::new(scope);
-        planner.portion = portion;
+        planner.target = Some((portion, command));
         planner.query(select(items.collect(), from, condition.cloned())?)?
     };
     Ok(run(scope, &plan).await?.batches)
@@ -141,20 +168,22 @@ pub(super) async fn update(
     target: Target<'_>,
     change: &Assignments,
     from: &[TableWithJoins],
+    reads: bool,
 ) -> Result<Built> {
     let Target { table, alias, portion } = target;
-    let (inputs, values) = new_version(table, alias, change)?;
-    let shape = Shape::new(scope, table, inputs, false)?;
+    let (inputs, values) = new_version(scope, table, alias, change)?;
+    let commands: &[_] = if reads { &[Right::Select, Right::Update] } else { &[Right::Update] };
+    let shape = Shape::new(scope, table, inputs, false, commands).await?;
     let rules = table.unique_sets().into_iter().map(|set| {
         let is_assigned =
             |field: &Field| change.values.iter().any(|(name, _)| *name == field.name) || table.doc == Some(field.id);
         Rule::new(table, &set, table.fields_with(&set).any(is_assigned).then_some(OnOverlap::Refuse))
     });
     let mut builder = Builder::new(scope, table, rules.collect())?;
-    let mut found = find(scope, target, values, from, change.condition.as_deref()).await?;
+    let mut found = find(scope, target, Right::Update, values, from, change.condition.as_deref()).await?;
     while let Some(batch) = found.try_next().await? {
         let replaced = close(&batch, table.key.len(), portion, &mut builder)?;
-        builder.push(shape.apply(&replaced).await?).await?;
+        builder.push(new_rows(scope, &shape, &replaced).await?).await?;
     }
     builder.finish().await
 }
@@ -173,7 +202,7 @@ pub(super) async fn delete(
         .map(|field| column(alias, &field.name))
         .collect();
     let (mut found, mut builder) =
-        (find(scope, target, shown, using, condition).await?, Builder::new(scope, table, Vec::new())?);
+        (find(scope, target, Right::Delete, shown, using, condition).await?, Builder::new(scope, table, Vec::new())?);
     while let Some(batch) = found.try_next().await? {
         let deleted = close(&batch, table.key.len(), portion, &mut builder)?;
         builder.deleted += deleted.num_rows() as u64;
@@ -192,6 +221,7 @@ pub(super) struct Replacer<'a> {
     target: Vec<Field>,
     /// What is read of an existing version.
     old_fields: Arc<[Field]>,
+    masks: Arc<Masks>,
     update: Slot,
     shape: Shape<'a>,
 }
@@ -206,24 +236,30 @@ impl<'a> Replacer<'a> {
         proposed: &Shape<'_>,
     ) -> Result<Self> {
         const OVERLAP: &str = "\u{1f}overlap";
-        let old_fields: Arc<[Field]> =
-            table.fields.iter().cloned().chain(SystemField::ALL.map(SystemField::field)).collect();
-        let (inputs, values) = new_version(table, alias, change)?;
+        const COMMANDS: [Right; 2] = [Right::Select, Right::Update];
+        let (version, sight) = (SystemField::Version.field(), scope.sight(table, &COMMANDS).await?);
+        let system =
+            SystemField::ALL.into_iter().filter(|field| *field != SystemField::Version).map(SystemField::field);
+        let masked = table.fields.iter().filter(|field| scope.is_masked(table, field.id));
+        let stored = masked.chain([&version]).map(|field| scope.as_stored(field));
+        let old_fields: Arc<[Field]> = table.fields.iter().cloned().chain(system).chain(stored).collect();
+        let (inputs, values) = new_version(scope, table, alias, change)?;
         let old = old_fields.iter().map(|field| (alias, field.arrow()));
         let new = proposed.fields.iter().map(|field| ("excluded", field.arrow()));
         let columns: Vec<_> = old.chain(new).chain(PERIOD.map(|end| (OVERLAP, end.field().arrow()))).collect();
         Ok(Self {
             scope,
             table,
-            existing: scope.open(table).await?,
+            existing: scope.open(table).await?.under(sight.permit),
+            masks: sight.masks,
             target: table.fields_with(target).cloned().collect(),
             update: Slot::new(
                 scope,
                 &columns,
-                numbered(head(table, alias, OVERLAP), values),
+                numbered(head(scope, table, alias, OVERLAP), values),
                 change.condition.as_deref().cloned(),
             )?,
-            shape: Shape::new(scope, table, inputs, true)?,
+            shape: Shape::new(scope, table, inputs, true, &COMMANDS).await?,
             old_fields,
         })
     }
@@ -236,7 +272,7 @@ impl<'a> Replacer<'a> {
         };
         let (keys, wanted) = (Keys::of(&columns_of(&proposed, &self.target))?, periods(&proposed));
         let sorted = keys.sorted();
-        self.scope.paths.used(true);
+        self.scope.notes.used(true);
         self.scope.reads.looked_up(self.table, &self.target, &sorted);
         let window = Window::latest(Period::since(wanted.iter().map(|period| period.from).min().unwrap_or(at_commit)));
         let mut rows_of: HashMap<&[u8], Vec<u32>> = HashMap::new();
@@ -244,7 +280,8 @@ impl<'a> Replacer<'a> {
         let mut is_new = vec![true; proposed.num_rows()];
         builder.updates_on_conflict = true;
         for allowed in self.existing.find(&self.target, &sorted, window).await? {
-            let old: Vec<_> = allowed.read(self.old_fields.clone()).await?.try_collect().await?;
+            let read = allowed.read(self.masks.inputs(&self.old_fields)).await?;
+            let old: Vec<_> = read.map(|read| self.masks.apply(&self.old_fields, read?)).try_collect().await?;
             let Some(old) = old.first().map(|first| concat_batches(first.schema_ref(), &old)).transpose()? else {
                 continue;
             };
@@ -281,7 +318,7 @@ impl<'a> Replacer<'a> {
             if replaced.num_rows() < found.num_rows() {
                 refuse!(Cardinality, "ON CONFLICT DO UPDATE cannot change a row twice");
             }
-            builder.push(self.shape.apply(&replaced).await?).await?;
+            builder.push(new_rows(self.scope, &self.shape, &replaced).await?).await?;
         }
         Ok(())
     }

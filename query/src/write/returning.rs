@@ -8,6 +8,7 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use datafusion::sql::sqlparser::ast::{Expr, SelectItem};
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::{Field, Period, Result, SystemField, Table, Window, ipc, refuse};
+use quire_proto::Right;
 use quire_store::TableReader;
 
 use crate::errors::Refused;
@@ -33,8 +34,7 @@ impl Returning {
             other => vec![other.clone()],
         });
         let mut items: Vec<_> = expanded.collect();
-        let mut hidden = hidden_fields(&mut items);
-        hidden.remove(SystemField::Version.name());
+        let hidden = hidden_fields(&mut items);
         name_items(&mut items, false);
         let outputs = items.into_iter().map(|item| match item {
             SelectItem::ExprWithAlias { expr, alias } => Ok((name_of(&alias), expr)),
@@ -67,10 +67,11 @@ impl Returning {
     }
 
     /// The whole result, which is held in memory until it has been read.
-    pub async fn rows(&self, scope: &Scope, written: TableReader) -> Result<Rows> {
-        let mut rows = stream::iter(self.deleted.clone())
-            .map(Ok)
-            .chain(written.scan(self.fields.clone(), Window::latest(Period::ALL)));
+    pub async fn rows(&self, scope: &Scope, table: &Table, written: TableReader) -> Result<Rows> {
+        let masks = scope.sight(table, &[Right::Select]).await?.masks;
+        let written = written.scan(masks.inputs(&self.fields), Window::latest(Period::ALL));
+        let mut rows =
+            stream::iter(self.deleted.clone()).map(Ok).chain(written.map(|read| masks.apply(&self.fields, read?)));
         let (mut results, memory) = (Vec::new(), self.memory.new_empty());
         while let Some(batch) = rows.try_next().await? {
             for result in self.slot.run(scope, batch.columns().to_vec(), batch.num_rows()).await? {

@@ -17,11 +17,13 @@ use quire_model::convert::{convert, json, value_text};
 use quire_model::names::shown;
 use quire_model::settings::CLASSIFICATIONS;
 use quire_model::{Error, Field, FieldId, Result, SystemField, Table, Type, error, ipc, refuse};
-use quire_proto::{Check, ReserveRequest};
-use quire_store::{key_text, periods_of, stored_batch};
+use quire_proto::{Check, ReserveRequest, Right};
+use quire_store::{Permit, key_text, periods_of, stored_batch};
 use serde_json::value::RawValue;
 
 use super::builder::columns_of;
+use super::labels::{Heir, LABELS};
+use super::rights;
 use crate::Scope;
 use crate::errors::Refused;
 use crate::plan::{Formula, Planner};
@@ -61,11 +63,22 @@ pub(super) struct Shape<'a> {
     /// What is stored: the table's fields, then the system fields that a commit's stamp cannot supply.
     pub fields: Vec<Field>,
     checks: Vec<(&'a Check, Formula)>,
+    /// What every row must pass, unless the caller is an admin.
+    permit: Option<Arc<Permit>>,
+    pub heir: Option<Heir>,
 }
 
 impl<'a> Shape<'a> {
     /// With `stores_all`, the layout is the same whatever the inputs, so that two shapes can feed one write.
-    pub fn new(scope: &'a Scope, table: &'a Table, inputs: Vec<Input>, stores_all: bool) -> Result<Self> {
+    /// Its rows must pass the policies of `commands`.
+    pub async fn new(
+        scope: &'a Scope,
+        table: &'a Table,
+        inputs: Vec<Input>,
+        stores_all: bool,
+        commands: &[Right],
+    ) -> Result<Self> {
+        let permit = scope.sight(table, commands).await?.permit;
         let is_given = |system: SystemField| inputs.iter().any(|input| input.is(system.id()));
         let is_stored = |system: &SystemField| match system {
             SystemField::ValidFrom | SystemField::ValidTo => {
@@ -81,7 +94,16 @@ impl<'a> Shape<'a> {
             .collect();
         let checks =
             table.checks.iter().map(|check| Ok((check, check_formula(scope, &table.fields, &check.condition)?.0)));
-        Ok(Self { scope, table, fields, checks: checks.collect::<Result<_>>()?, inputs })
+        Ok(Self { scope, table, fields, checks: checks.collect::<Result<_>>()?, inputs, permit, heir: None })
+    }
+
+    /// For an upsert, whose rows take the labels of the versions that they replace.
+    pub async fn inheriting(mut self) -> Result<Self> {
+        let gives_classification = self.inputs.iter().any(|input| input.is(SystemField::Classification.id()));
+        self.heir = Some(Heir::new(self.scope, self.table, gives_classification).await?);
+        self.fields.retain(|field| field.id != SystemField::Classification.id());
+        self.fields.extend(LABELS.map(SystemField::field));
+        Ok(self)
     }
 
     pub fn least_row_bytes(&self) -> usize {
@@ -105,7 +127,11 @@ impl<'a> Shape<'a> {
                 .position(|input| input.is(field.id))
                 .map(|place| convert(input.column(place), &field.ty));
             let mut values = match given.transpose().map_err(in_field)? {
-                Some(given) if given.null_count() > 0 && Field::is_hidden(&field.name) => {
+                Some(given)
+                    if given.null_count() > 0
+                        && Field::is_hidden(&field.name)
+                        && field.id != SystemField::Tenant.id() =>
+                {
                     let default = default(self.scope, self.table, field, rows).await?;
                     zip(&is_not_null(&given)?, &given, &default)?
                 }
@@ -118,12 +144,22 @@ impl<'a> Shape<'a> {
             check_values(field, &values).map_err(in_field)?;
             columns.push((field, values));
         }
-        let stored = stored_batch(&columns, rows)?;
+        let mut stored = stored_batch(&columns, rows)?;
         self.check_periods(&stored)?;
+        if let Some(heir) = &self.heir {
+            let given = self.inputs.iter().position(|input| input.is(SystemField::Classification.id()));
+            stored = heir.apply(self.scope, stored, given.map(|place| input.column(place))).await?;
+        }
+        if let Some(permit) = &self.permit {
+            rights::check_rows(self.scope, self.table, permit, &stored).await?;
+        }
         for (check, formula) in &self.checks {
             if let Some(row) = formula.evaluate(&stored)?.as_boolean().iter().position(|passes| passes == Some(false)) {
                 let fields: Vec<_> = self.table.fields_with(&FieldId::all(&check.fields)).cloned().collect();
-                let values = key_text(&fields, &columns_of(&stored, &fields), row);
+                let values = match fields.iter().any(|field| self.scope.is_masked(self.table, field.id)) {
+                    true => "a row".into(),
+                    false => key_text(&fields, &columns_of(&stored, &fields), row),
+                };
                 return Err(error!(
                     CheckFailed,
                     "{values} fails check {} of table {}",
@@ -152,10 +188,8 @@ impl<'a> Shape<'a> {
         }
         let mut merged = StringViewBuilder::with_capacity(documents.len());
         for (row, document) in documents.as_string_view().iter().enumerate() {
-            let not_an_object = |_| {
-                error!(BadValue, "{} is not an object, so it cannot take fields", shown(document.unwrap_or_default()))
-                    .at_row(row)
-            };
+            let not_an_object =
+                |_| error!(BadValue, "the document is not an object, so it cannot take fields").at_row(row);
             let mut object: BTreeMap<String, &RawValue> =
                 serde_json::from_str(document.unwrap_or("{}")).map_err(not_an_object)?;
             for (name, values) in &members {
@@ -214,6 +248,7 @@ pub(super) async fn default(scope: &Scope, table: &Table, field: &Field, rows: u
     let text = |value: &str| Arc::new(StringViewArray::from_iter_values(std::iter::repeat_n(value, rows))) as ArrayRef;
     Ok(match (SystemField::with_id(field.id), &field.default) {
         (Some(SystemField::Classification), _) => text(&scope.settings.classification),
+        (Some(SystemField::Tenant), _) if let Some(tenant) = &scope.access.user.stored.tenant => text(tenant),
         (Some(SystemField::Source), _) => text(&scope.settings.source),
         (Some(SystemField::Collector), _) => text(&scope.settings.collector),
         (Some(SystemField::Confidence), _) => Arc::new(Float64Array::from_value(scope.settings.confidence, rows)),

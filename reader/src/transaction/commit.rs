@@ -3,6 +3,7 @@
 //! The writer checks by keys, and may see a conflict where there is none. The reader then looks at the versions that
 //! did change, and if none of them matters, asks again as of that later snapshot.
 
+use quire_model::catalog::Catalog;
 use quire_model::names::shown;
 use quire_model::settings::Durability;
 use quire_model::{Result, TableId, Timestamp, refuse};
@@ -11,7 +12,7 @@ use quire_query::syntax::Write;
 use quire_query::{Scope, merge_footprint};
 use quire_store::Staging;
 
-use super::work::Work;
+use super::work::{Allowed, Work};
 use crate::commit::Contest;
 use crate::{Call, Outcome};
 
@@ -43,6 +44,28 @@ impl Call<'_> {
         }
     }
 
+    /// A revoke holds for a commit too: the writes were allowed by rights and rules that must still stand.
+    fn check_rights(&self, work: &Work, latest: &Catalog) -> Result<()> {
+        for Allowed { catalog, access, act_as } in work.steps.iter().map(|step| &step.allowed) {
+            if catalog.version == latest.version || access.is_root() {
+                continue;
+            }
+            let has_same_rules = |written: &Footprint| {
+                let [then, now] =
+                    [catalog, latest].map(|catalog| catalog.rules(TableId(written.table)).map(|rules| &rules.stored));
+                then == now
+            };
+            if self.connection.access(latest, act_as.as_deref())? != *access || !work.written.iter().all(has_same_rules)
+            {
+                refuse!(
+                    Conflict,
+                    "the caller's rights or a table's rules have changed during the transaction; try it again"
+                );
+            }
+        }
+        Ok(())
+    }
+
     async fn commit_work(&self, work: &mut Work, contest: &mut Contest) -> Result<Outcome> {
         let Some(base) = work.base.clone().filter(|_| work.is_repeat || !work.steps.is_empty()) else {
             return Outcome::written(0, None);
@@ -63,6 +86,7 @@ impl Call<'_> {
                 );
             }
             work.check_definitions(&scope.catalog)?;
+            self.check_rights(work, &scope.catalog)?;
             if latest.epoch != checked.epoch {
                 refuse!(Conflict, "the writer has restarted since the transaction began; try it again");
             }

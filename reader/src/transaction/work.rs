@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use prost::Message;
-use quire_model::catalog::{Catalog, Level, MAIN};
+use quire_model::access::Access;
+use quire_model::catalog::{Catalog, MAIN};
 use quire_model::names::{shown, suggestion};
 use quire_model::{Result, TableId, error, refuse};
 use quire_proto::{Change, CommitRequest, Footprint};
@@ -53,7 +54,15 @@ pub(super) struct Work {
 pub(super) struct Step {
     pub changes: Vec<Change>,
     pub staging: Staging,
+    pub allowed: Allowed,
     _memory: Reservation,
+}
+
+/// What a step was checked against.
+pub(super) struct Allowed {
+    pub catalog: Arc<Catalog>,
+    pub access: Arc<Access>,
+    pub act_as: Option<String>,
 }
 
 /// What the steps add up to.
@@ -173,7 +182,12 @@ impl Work {
         totals.stamp_before = totals.stamp_before.into_iter().chain(request.stamp_before).min();
         request.read.into_iter().for_each(|read| merge_footprint(&mut self.checked, read));
         request.written.into_iter().for_each(|written| merge_footprint(&mut self.written, written));
-        self.steps.push(Step { changes: request.changes, staging, _memory });
+        let allowed = Allowed {
+            catalog: scope.catalog.clone(),
+            access: scope.access.clone(),
+            act_as: scope.settings.act_as.clone(),
+        };
+        self.steps.push(Step { changes: request.changes, staging, allowed, _memory });
         Ok(())
     }
 }
@@ -185,11 +199,11 @@ impl Call<'_> {
             None => self.scope().await?,
             Some(base) => {
                 let catalog = self.reader.catalog();
-                if catalog.locate(&self.settings.location, Level::Branch)? != base.id.0 {
+                if self.branch_in(&catalog)? != base.id {
                     refuse!(InTransaction, "a transaction stays in the branch that it first read");
                 }
                 let snapshot = work.totals.overlaid.as_ref().unwrap_or(&base.snapshot).clone();
-                self.scope_on(catalog, Ok(Branch { id: base.id, snapshot, copies: base.copies.clone() }))
+                self.scope_on(catalog, Ok(Branch { id: base.id, snapshot, copies: base.copies.clone() }))?
             }
         };
         if let (None, Ok(branch)) = (&work.base, &scope.branch) {
@@ -252,7 +266,7 @@ impl Call<'_> {
         let (rows, request, staging) = prepared.defer(settled)?;
         let count = Some(request.count);
         work.add(scope, request, staging)?;
-        Ok(Outcome { rows, count, access_path: scope.paths.text() })
+        Ok(Outcome { rows, count, access_path: scope.notes.access_path() })
     }
 
     /// A new table is defined at once, like any other, and its rows come with the commit.

@@ -1,0 +1,96 @@
+//! Masks replace a field's values as they are read, before any expression of the caller's sees them.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use arrow::datatypes::SchemaRef;
+use quire_model::rules::Rules;
+use quire_model::{Field, FieldId, Result, Table, error, ipc};
+use quire_store::stored_batch;
+
+use super::resolve::{Resolver, or_null};
+use crate::Scope;
+use crate::errors::Refused;
+use crate::plan::Formula;
+
+/// Starts the name under which a write reads a field for itself. No defined name has a control character.
+pub(crate) const STORED_MARK: &str = "\u{1f}stored";
+
+/// In the order of their definitions. A later mask of a field reads what the earlier one gave.
+#[derive(Default)]
+pub(crate) struct Masks(Vec<Mask>);
+
+struct Mask {
+    field: Field,
+    inputs: Vec<Field>,
+    /// `None` if it fails for this caller, who then reads NULL.
+    formula: Option<(Formula, SchemaRef)>,
+}
+
+impl Scope {
+    /// Whether the caller reads the field through a mask.
+    pub(crate) fn is_masked(&self, table: &Table, field: FieldId) -> bool {
+        let mut masks = self.catalog.rules(table.id).into_iter().flat_map(|rules| &rules.stored.masks);
+        !self.is_admin && masks.any(|mask| mask.field == field.0 && !self.access.is_among(&mask.roles))
+    }
+
+    /// The field under a name that no mask covers, and that the statement's text cannot know.
+    pub(crate) fn as_stored(&self, field: &Field) -> Field {
+        Field { name: format!("{STORED_MARK} {:x} {}", self.nonce, field.id), ..field.clone() }
+    }
+}
+
+impl Mask {
+    fn covers(&self, field: &Field) -> bool {
+        field.id == self.field.id && !field.name.starts_with(STORED_MARK)
+    }
+}
+
+impl Masks {
+    pub(super) async fn new(resolver: &mut Resolver<'_>, rules: &Rules) -> Result<Self> {
+        let (access, mut masks) = (&resolver.scope.access, Vec::new());
+        for mask in rules.masks.iter().filter(|mask| !access.is_among(&mask.stored.roles)) {
+            let inputs = mask.table.fields.clone();
+            let field = inputs.iter().find(|field| field.id.0 == mask.stored.field).cloned();
+            let field = field.ok_or_else(|| error!(Damaged, "a mask lacks its field"))?;
+            let formula = resolver.unless_it_fails(mask, &field.ty).await?.map(|resolved| {
+                let formula = resolved.scope.engine.state.create_physical_expr(resolved.expr, &resolved.schema);
+                formula.refused().map(|formula| (Formula(formula), resolved.schema.inner().clone()))
+            });
+            masks.push(Mask { field, inputs, formula: formula.transpose()? });
+        }
+        Ok(Self(masks))
+    }
+
+    fn over<'a>(&'a self, fields: &'a [Field]) -> impl Iterator<Item = &'a Mask> {
+        self.0.iter().filter(|mask| fields.iter().any(|field| mask.covers(field)))
+    }
+
+    /// What to read for these fields: them, and then what their masks read.
+    pub fn inputs(&self, fields: &[Field]) -> Arc<[Field]> {
+        fields.iter().chain(self.over(fields).flat_map(|mask| &mask.inputs)).cloned().collect()
+    }
+
+    /// The fields as the caller sees them, from a batch of their [inputs](Masks::inputs).
+    pub fn apply(&self, fields: &[Field], read: RecordBatch) -> Result<RecordBatch> {
+        if read.num_columns() == fields.len() {
+            return Ok(read);
+        }
+        let ((stored, mut rest), rows) = (read.columns().split_at(fields.len()), read.num_rows());
+        let mut masked: HashMap<FieldId, ArrayRef> = HashMap::new();
+        for Mask { field, inputs, formula } in self.over(fields) {
+            let columns = inputs.iter().zip(rest.split_off(..inputs.len()).unwrap_or_default());
+            let earlier = |input: &Field| masked.get(&input.id).filter(|_| input.id == field.id);
+            let columns = columns.map(|(input, values)| earlier(input).unwrap_or(values).clone()).collect();
+            let values = match formula {
+                Some((formula, schema)) => or_null(formula, &ipc::batch(schema.clone(), columns, rows)?, &field.ty)?,
+                None => new_null_array(&field.ty.arrow(), rows),
+            };
+            masked.insert(field.id, values);
+        }
+        let shown = |field: &Field| masked.get(&field.id).filter(|_| !field.name.starts_with(STORED_MARK));
+        let columns = fields.iter().zip(stored).map(|(field, values)| (field, shown(field).unwrap_or(values).clone()));
+        stored_batch(&columns.collect::<Vec<_>>(), rows)
+    }
+}

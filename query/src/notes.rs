@@ -1,0 +1,56 @@
+//! What planning finds out about a statement, for its result and for the audit.
+
+use std::collections::BTreeSet;
+
+use parking_lot::Mutex;
+use quire_model::CommitId;
+
+#[derive(Default)]
+pub struct Notes(Mutex<Noted>);
+
+#[derive(Default)]
+struct Noted {
+    paths: BTreeSet<&'static str>,
+    tables: BTreeSet<String>,
+    past_commit: Option<CommitId>,
+    is_momentary: bool,
+}
+
+impl Notes {
+    pub(crate) fn used(&self, key_index: bool) {
+        self.0.lock().paths.insert(if key_index { "key index" } else { "scan" });
+    }
+
+    /// How it has reached rows, such as `scan` or `key index, scan`; empty if no table was read.
+    pub fn access_path(&self) -> String {
+        self.0.lock().paths.iter().copied().collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn named(&self, table: &str) {
+        self.0.lock().tables.insert(table.into());
+    }
+
+    /// The tables and views that it named, itself or through a view.
+    pub fn tables(&self) -> Vec<String> {
+        self.0.lock().tables.iter().cloned().collect()
+    }
+
+    pub(crate) fn read_as_of(&self, commit: CommitId) {
+        let past = &mut self.0.lock().past_commit;
+        *past = Some(commit).max(*past);
+    }
+
+    /// The latest commit that it was told to read at.
+    pub fn past_commit(&self) -> Option<CommitId> {
+        self.0.lock().past_commit
+    }
+
+    /// It has used something that the next statement may find changed, such as the time.
+    pub(crate) fn used_the_moment(&self) {
+        self.0.lock().is_momentary = true;
+    }
+
+    pub(crate) fn is_momentary(&self) -> bool {
+        self.0.lock().is_momentary
+    }
+}

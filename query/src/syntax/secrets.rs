@@ -1,0 +1,117 @@
+//! Keeps passwords out of whatever repeats a statement: errors, the audit, the catalog and a shell's history.
+
+use std::borrow::Cow;
+
+use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
+use quire_model::{Code, Error, error};
+
+use super::dialect::Quire;
+use super::tokens::{is_word, offsets};
+use super::{Definition, Governing, Parsed, Statement};
+
+/// Where a secret may start in a text that is not known to parse: after the name of a user or role that is being
+/// defined, or at a quote that follows the word `PASSWORD`.
+fn secret_start(text: &str) -> Option<usize> {
+    let is = |word: &str, known: &[&str]| known.iter().any(|known| word.eq_ignore_ascii_case(known));
+    let (mut before, mut end) = (["", ""], 0);
+    for piece in text.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_') {
+        let word = piece.trim_end_matches(|c: char| !c.is_alphanumeric() && c != '_');
+        let (start, after) = (end, end + word.len());
+        end += piece.len();
+        if word.is_empty() {
+            continue;
+        }
+        if is(before[0], &["define", "create", "alter"]) && is(before[1], &["user", "role"]) {
+            return Some(if text[..start].ends_with('\'') { start } else { after });
+        }
+        let value = || text[after..].trim_start_matches(|c: char| c.is_whitespace() || c == '=');
+        if is(word, &["password"]) && value().trim_start_matches(['e', 'E']).starts_with(['\'', '"', '$']) {
+            return Some(after);
+        }
+        before = [before[1], word];
+    }
+    None
+}
+
+/// The text up to where a secret may start.
+pub fn without_secrets(text: &str) -> Cow<'_, str> {
+    secret_start(text).map_or(text.into(), |start| format!("{} …", &text[..start]).into())
+}
+
+/// The parser quotes what it finds, which in such a text may be the password.
+pub(super) fn quoting_none(text: &str, refusal: Error) -> Error {
+    match secret_start(text) {
+        Some(_) if refusal.code == Code::Syntax && !refusal.message.starts_with("a request holds one") => {
+            let place = refusal.message.rfind(" at Line: ").map_or("", |place| &refusal.message[place..]);
+            let place = if place[place.len().min(10)..].chars().all(|c| c.is_ascii_digit() || ", Column:".contains(c)) {
+                place
+            } else {
+                ""
+            };
+            error!(
+                Syntax,
+                "syntax error{place}, in a text that may hold a password. A user takes PASSWORD 'text', ROLES a, b, \
+                 TENANT 'text', CLEARANCE level, ATTRIBUTES (name = value, …), and DISABLE or ENABLE"
+            )
+        }
+        _ => refusal,
+    }
+}
+
+impl Parsed {
+    /// As it was sent, less its secrets.
+    pub fn told(&self) -> Cow<'_, str> {
+        match &self.statement {
+            Statement::Define(Definition::Govern(Governing::Principal { .. })) => without_passwords(&self.text).into(),
+            Statement::Set { .. } => without_secrets(&self.text),
+            _ => self.text.as_str().into(),
+        }
+    }
+}
+
+fn without_passwords(text: &str) -> String {
+    let mut tokens = Tokenizer::new(&Quire, text).tokenize_with_location().unwrap_or_default();
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    let (mut offset, mut told, mut copied) = (offsets(text), String::new(), 0);
+    for [word, secret] in tokens.array_windows() {
+        if is_word(&word.token, "password") && !matches!(secret.token, Token::Word(_) | Token::Eq | Token::Comma) {
+            told.extend([&text[copied..offset(secret.span.start)], "'***'"]);
+            copied = offset(secret.span.end);
+        }
+    }
+    told + &text[copied..]
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::syntax::{parse, without_secrets};
+
+    #[test]
+    fn no_spelling_of_a_password_is_repeated() {
+        let sound = [
+            "DEFINE USER a PASSWORD 'hunter2' TENANT 't'",
+            "alter user \"é\"\n password /* why */ E'hunter2\\''",
+            "PURPOSE 'p' CREATE USER password WITH PASSWORD $$hunter2$$",
+        ];
+        for text in sound {
+            let told = parse(text).unwrap().told().into_owned();
+            assert!(!told.contains("hunter2") && told.contains("'***'"), "{told}");
+        }
+        assert_eq!(parse(sound[0]).unwrap().told(), "DEFINE USER a PASSWORD '***' TENANT 't'");
+        for text in [
+            "DEFINE USER a PASSWORD hunter2",
+            "DEFINE USER a PASSWORD \"hunter2\"",
+            "DEFINE USER a PASWORD 'hunter2'",
+            "DEFINE USER a 'hunter2'",
+            "DEFINE USER a PASSWORD 'hunter2",
+            "DEFINE USER a PASSWORD $hunter2 TENANT $1",
+            "DEFINE USER a PASSWORD 'it's hunter2'",
+            "DEFINE USR a PASSWORD = 'hunter2'",
+            "SELECT 1; ALTER USER a PASSWORD 'hunter2'",
+        ] {
+            let (refusal, told) = (parse(text).unwrap_err(), without_secrets(text));
+            assert!(!refusal.message.contains("hunter2") && !told.contains("hunter2"), "{refusal}: {told}");
+        }
+        assert_eq!(without_secrets("SELECT password FROM users"), "SELECT password FROM users");
+    }
+}

@@ -1,0 +1,106 @@
+//! The tables of the schema `system`. They are for admins, except one's own commits.
+
+mod governance;
+mod storage;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringViewArray};
+use arrow::datatypes::{Schema, SchemaRef};
+use datafusion::catalog::TableProvider;
+use datafusion::catalog::streaming::StreamingTable;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::physical_plan::streaming::PartitionStream;
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use quire_model::internal::COMMITS;
+use quire_model::names::{shown, suggestion};
+use quire_model::{Result, Type, refuse};
+
+use crate::Scope;
+use crate::errors::{Refused, carried};
+use crate::scan::TableScan;
+use crate::when::When;
+
+pub(crate) const SYSTEM_TABLES: [&str; 7] =
+    ["audit", "branches", "commits", "definitions", "grants", "principals", "segments"];
+const NOT_BUILT: [&str; 4] = ["nodes", "cache", "queries", "dead_letters"];
+
+/// Batches of a table's columns.
+type Columns = BoxStream<'static, Result<Vec<ArrayRef>>>;
+
+/// A table whose rows are gathered when it is read.
+struct Listing {
+    fields: Vec<(&'static str, Type)>,
+    rows: fn(Scope) -> Columns,
+}
+
+pub(crate) fn table(scope: &Scope, name: &str) -> Result<Arc<dyn TableProvider>> {
+    if scope.is_of_rule {
+        refuse!(NotSupported, "a policy or a mask cannot read the tables of schema system");
+    }
+    let listing = match name {
+        "commits" => None,
+        "segments" => Some(storage::segments()),
+        "branches" => Some(storage::branches()),
+        "audit" => Some(governance::audit()),
+        "definitions" => Some(governance::definitions()),
+        "grants" => Some(governance::grants()),
+        "principals" => Some(governance::principals()),
+        _ if NOT_BUILT.contains(&name) => refuse!(NotSupported, "system.{name} is not supported yet"),
+        _ => {
+            let hint = suggestion(name, SYSTEM_TABLES);
+            refuse!(UnknownTable, "table {} does not exist{hint}", shown(&format!("system.{name}")))
+        }
+    };
+    let whole_name = format!("system.{name}");
+    scope.notes.named(&whole_name);
+    let Some(Listing { fields, rows }) = listing else {
+        let when = When::of_statement(scope)?.without_valid_time();
+        return Ok(Arc::new(TableScan::new(scope, &COMMITS, &BTreeSet::new(), when)));
+    };
+    if name == "principals" { scope.require_root(&whole_name) } else { scope.require_admin(&whole_name) }?;
+    let schema = Arc::new(Schema::new(fields.iter().map(|(name, ty)| ty.arrow_field(name, true)).collect::<Vec<_>>()));
+    let listed = Arc::new(Listed { scope: scope.clone(), rows, schema: schema.clone() });
+    Ok(Arc::new(StreamingTable::try_new(schema, vec![listed]).refused()?))
+}
+
+struct Listed {
+    scope: Scope,
+    rows: fn(Scope) -> Columns,
+    schema: SchemaRef,
+}
+
+fn texts(values: impl Iterator<Item = Option<impl AsRef<str>>>) -> ArrayRef {
+    Arc::new(values.collect::<StringViewArray>())
+}
+
+fn numbers(values: impl Iterator<Item = Option<u64>>) -> ArrayRef {
+    Arc::new(values.map(|value| value.map(|value| value as i64)).collect::<Int64Array>())
+}
+
+fn once(columns: impl Future<Output = Result<Vec<ArrayRef>>> + Send + 'static) -> Columns {
+    futures::stream::once(columns).boxed()
+}
+
+impl fmt::Debug for Listed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("system")
+    }
+}
+
+impl PartitionStream for Listed {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let schema = self.schema.clone();
+        let batches =
+            (self.rows)(self.scope.clone()).map(move |columns| Ok(RecordBatch::try_new(schema.clone(), columns?)?));
+        Box::pin(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(carried)))
+    }
+}

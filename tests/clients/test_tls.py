@@ -1,0 +1,85 @@
+"""TLS and client certificates, with certificates that the test makes."""
+
+import datetime
+import ipaddress
+import ssl
+import urllib.request
+
+import pytest
+from adbc_driver_flightsql import DatabaseOptions
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+from client import Client
+from program import Node
+
+WHO = "SELECT current_user AS u"
+
+
+def issue(folder, file, name, signer=None, days=1):
+    """Writes FILE.pem and FILE.key, and returns the name and the key. Without a signer it is a CA."""
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+    issuer, signing = signer or (subject, key)
+    period = now - datetime.timedelta(2), now + datetime.timedelta(days)
+    made = x509.CertificateBuilder(issuer, subject, key.public_key(), x509.random_serial_number(), *period)
+    made = made.add_extension(x509.BasicConstraints(not signer, None), True)
+    made = made.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]), False)
+    (folder / f"{file}.pem").write_bytes(made.sign(signing, hashes.SHA256()).public_bytes(Encoding.PEM))
+    (folder / f"{file}.key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    return subject, key
+
+
+def showing(file):
+    return f"--tls-cert={file}.pem", f"--tls-key={file}.key"
+
+
+@pytest.fixture
+def node(program):
+    ca, other = issue(program.folder, "ca", "the CA"), issue(program.folder, "other", "another CA")
+    for name in ("server", "ada", "nobody"):
+        issue(program.folder, name, name, ca)
+    issue(program.folder, "expired", "ada", ca, days=-1)
+    issue(program.folder, "forged", "ada", other)
+    with Node(program, *showing("server"), "--tls-ca=ca.pem") as own:
+        own.url = own.start().url.replace("grpc", "grpc+tls")
+        own.quire("sql", "--tls-ca=ca.pem", "-c", "DEFINE USER ada")
+        yield own
+
+
+def test_every_port_speaks_tls_and_nothing_else(node):
+    ca = node.program.folder / "ca.pem"
+    with Client(node.url, options={DatabaseOptions.TLS_ROOT_CERTS.value: ca.read_text()}) as db:
+        assert db.value(WHO) == "root"
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.load_verify_locations(ca)
+    assert urllib.request.urlopen(node.http.replace("http", "https") + "/readyz", context=trusting).status == 200
+    with pytest.raises(Exception, match="(?i)reset|closed|BadStatusLine|\x15"):
+        urllib.request.urlopen(node.http + "/readyz")
+    node.quire.refusal("sql", "--url", node.url.replace("+tls", ""), "-c", WHO)
+    assert "certificate" in node.quire.refusal("sql", "--tls-ca=other.pem", "-c", WHO)
+
+
+def test_a_certificate_of_the_ca_logs_in_as_its_common_name(node):
+    quire = node.quire.having(QUIRE_PASSWORD=None, QUIRE_TLS_CA="ca.pem")
+    assert quire.records(WHO, *showing("ada")) == [{"u": "ada"}]
+    assert "[28P01]" in quire.refusal("sql", *showing("ada"), "--user=root", "-c", WHO)
+    assert "[28P01]" in quire.refusal("sql", *showing("nobody"), "-c", WHO)
+    for file in ("expired", "forged"):
+        assert "ada" not in quire.refusal("sql", *showing(file), "-c", WHO)
+    assert node.quire.records(WHO, "--tls-ca=ca.pem", *showing("ada")) == [{"u": "root"}]
+    node.quire("sql", "--tls-ca=ca.pem", "-c", "ALTER USER ada DISABLE")
+    assert "[28P01]" in quire.refusal("sql", *showing("ada"), "-c", WHO)
+
+
+def test_an_unusable_file_is_named(program):
+    issue(program.folder, "server", "server", issue(program.folder, "ca", "the CA"))
+    for certificate, key, blamed in [
+        ("missing.pem", "server.key", "missing.pem"),
+        ("ca.key", "server.key", "ca.key"),
+        ("server.pem", "ca.pem", "ca.pem"),
+        ("server.pem", "ca.key", "ca.key"),
+    ]:
+        assert f"{blamed} cannot be used" in program.refusal("serve", "--tls-cert", certificate, "--tls-key", key)
