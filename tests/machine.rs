@@ -103,9 +103,14 @@ impl Machine {
     }
 
     /// Files and objects, less those of the audit.
- pub fn count(&self, ending: &str) -> usize {
+    pub fn count(&self, ending: &str) -> usize {
         let state = self.state.lock();
-        state.objects.keys().chain(state.files.keys()).filter(|path| path.ends_with(ending) && !path.starts_with("audit/")).count()
+        state
+            .objects
+            .keys()
+            .chain(state.files.keys())
+            .filter(|path| path.ends_with(ending) && !path.starts_with("audit/"))
+            .count()
     }
 
     pub fn lose_folder(&self, root: &str) {

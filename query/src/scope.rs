@@ -45,7 +45,7 @@ pub struct Scope {
     pub parameters: Option<RecordBatch>,
     /// The statement's own `AS OF`.
     pub as_of: Option<Arc<Span>>,
-    /// Whether the statement has parameters with no values, and is planned only for its columns.
+    /// Whether it is planned only for its types: a statement with no values for its parameters, or a rule with no caller.
     pub is_described: bool,
     /// The statements of a transaction share this.
     pub reads: Arc<Reads>,

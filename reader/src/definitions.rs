@@ -7,10 +7,10 @@ use quire_proto::entry::Kind;
 use quire_proto::{SyncRequest, TakeTurnRequest};
 use quire_query::Scope;
 use quire_query::define::{self, Proposal};
-use quire_query::syntax::{Definition, Statement};
+use quire_query::syntax::Definition;
 
-use crate::Call;
 use crate::turn::HeldTurn;
+use crate::{Call, is_of_cluster};
 
 const MAX_TRIES: usize = 20;
 /// The catalog keeps every definition's text for good, so it keeps only the start of a long one.
@@ -62,8 +62,6 @@ impl Call<'_> {
         if drop.is_empty() && put.is_empty() {
             return Ok(());
         }
-        let is_of_cluster =
-            matches!(&self.parsed.statement, Statement::Define(definition) if define::is_of_cluster(definition));
         // A table with no name is only a step toward the definition that names it.
         let text = if put.iter().any(|entry| entry.name == UNNAMED && matches!(entry.kind, Some(Kind::Table(_)))) {
             "".into()
@@ -77,7 +75,7 @@ impl Call<'_> {
             principal: scope.access.user.name.clone(),
             statement: text[..text.floor_char_boundary(MAX_KEPT_BYTES)].to_owned(),
             time: scope.now.0,
-            database: if is_of_cluster { 0 } else { scope.database },
+            database: if is_of_cluster(self.parsed) { 0 } else { scope.database },
         };
         self.trail.begin_effect()?;
         // On a task of its own, so that the turn lasts until the definition is made even if the caller leaves.

@@ -149,7 +149,8 @@ impl Reader {
         let parameters = checked_parameters(&statement, parameters).inspect_err(fail);
         call.parameters = parameters.map_err(|refusal| call.trail.refused(refusal))?;
         let is_query = matches!(statement.statement, Statement::Query(_) | Statement::Explain { .. });
-        let running = async {
+        // Boxed, since it is large, and each future around it would copy it.
+        let running = Box::pin(async {
             // A query or a write is recorded once its tables are known.
             if !is_query && !matches!(statement.statement, Statement::Write(_) | Statement::Fill(_)) {
                 call.trail.begin()?;
@@ -158,16 +159,16 @@ impl Reader {
                 Some(transaction) => Box::pin(call.run_in(transaction, rows)).await,
                 None => call.run(rows).await,
             }
-        };
-        let mut running = std::pin::pin!(async {
+        });
+        let running = async {
             let outcome = std::panic::AssertUnwindSafe(running).catch_unwind().await;
             outcome.unwrap_or_else(|_| Err(interrupt::crashed()))
-        });
+        };
         if only_plans && is_query {
             let planned = running.await.map_err(|refusal| call.trail.refused(refusal))?;
             return Ok(Outcome { rows: Rows { batches: futures::stream::empty().boxed(), ..planned.rows }, ..planned });
         }
-        let outcome = call.trail.follow(&mut running).await;
+        let outcome = call.trail.follow(running).await;
         self.note_visit(connection);
         let mut outcome = outcome.map_err(|refusal| call.trail.refused(refusal))?;
         if is_query {
@@ -188,7 +189,7 @@ impl Reader {
         let settings = connection.settings_with(overrides);
         let settings = settings.unwrap_or_else(|_| connection.state.lock().settings.current.clone());
         let text = &text[..text.floor_char_boundary(quire_model::limits::STATEMENT_BYTES)];
-        self.trail(connection, &settings, syntax::without_secrets(text).into()).refused(refusal)
+        self.trail(connection, &settings, syntax::without_secrets(text).into(), false).refused(refusal)
     }
 
     /// The columns of the statement's result and of its parameters, as far as they can be told without running it.
@@ -269,7 +270,7 @@ impl Reader {
         if allowed.as_ref().is_err_and(|refusal| refusal.code == Code::Denied) && ends_acting(&parsed.statement) {
             (allowed, Arc::make_mut(&mut settings).act_as) = (Ok(()), None);
         }
-        let trail = Arc::new(self.trail(connection, &settings, parsed.told().into()));
+        let trail = Arc::new(self.trail(connection, &settings, parsed.told().into(), is_of_cluster(parsed)));
         allowed.map_err(|refusal| trail.refused(refusal))?;
         let interrupt = Interrupt::new(cancel, settings.statement_timeout);
         Ok(Call { reader: self, connection, parsed, settings, parameters: None, interrupt, trail })
@@ -285,6 +286,10 @@ impl Reader {
             _ => state.visit = branch.map(|branch| self.visits.start(branch, Some(Instant::now()))),
         }
     }
+}
+
+fn is_of_cluster(parsed: &Parsed) -> bool {
+    matches!(&parsed.statement, Statement::Define(definition) if quire_query::define::is_of_cluster(definition))
 }
 
 /// What a connection may still do once it has lost the right to act as its `act_as`.

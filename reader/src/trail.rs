@@ -41,13 +41,20 @@ pub(crate) struct Facts {
 }
 
 impl Reader {
-    pub(crate) fn trail(&self, connection: &Connection, settings: &Settings, text: String) -> Trail {
+    /// Only root reads the entry of a statement about the cluster.
+    pub(crate) fn trail(
+        &self,
+        connection: &Connection,
+        settings: &Settings,
+        text: String,
+        is_of_cluster: bool,
+    ) -> Trail {
         let Settings { location, act_as, purpose, .. } = settings;
         self.trail_from(AuditStart {
             principal: Some(connection.identity.name.to_string()),
             acting_as: act_as.clone(),
             door: connection.door.into(),
-            database: self.catalog().locate(location, Level::Database).unwrap_or(0),
+            database: self.catalog().locate(location, Level::Database).ok().filter(|_| !is_of_cluster).unwrap_or(0),
             database_name: Some(location.database.clone()),
             branch: Some(location.branch.clone()),
             purpose: purpose.clone(),

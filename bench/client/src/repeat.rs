@@ -14,7 +14,7 @@ use tokio_postgres::types::ToSql;
 use crate::Outcome;
 
 /// A prime, so stepping by it visits every key, in a scattered order.
-const STRIDE: i64 = 1_000_000_007;
+const STRIDE: i64 = 2_654_435_761;
 
 #[derive(clap::Args)]
 pub struct Repeat {

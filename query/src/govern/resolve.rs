@@ -45,7 +45,12 @@ pub(crate) fn rule_scope(scope: &Scope, main: Branch, notes: Arc<Notes>) -> Scop
 pub(crate) fn plan_rule(planner: &Planner, table: &str, fields: &[Field], text: &str) -> Result<(Expr, DFSchema)> {
     let columns: Vec<_> = fields.iter().map(|field| field.arrow().with_nullable(true)).collect();
     let schema = DFSchema::try_from_qualified_schema(TableReference::bare(table), &Schema::new(columns)).refused()?;
-    Ok((planner.expression(stored_expression(text)?, &schema)?, schema))
+    let expr = planner.expression(stored_expression(text)?, &schema)?;
+    let reads_row = |expr: &Expr| subquery_of(expr).is_some_and(|subquery| !subquery.outer_ref_columns.is_empty());
+    if expr.exists(|expr| Ok(reads_row(expr) || matches!(expr, Expr::SetComparison(_)))).refused()? {
+        refuse!(NotSupported, "a rule's subquery cannot read the row, or follow ANY or ALL; write field IN (SELECT …)");
+    }
+    Ok((expr, schema))
 }
 
 /// An expression over a rule's fields alone.
@@ -105,7 +110,11 @@ impl<'a> Resolver<'a> {
     async fn resolve(&mut self, rule: &Rule, ty: &Type) -> Result<Resolved> {
         let main = self.main.clone().map_or_else(|| self.scope.branch.clone(), Ok)?;
         let catalog = Catalog::new(&quire_proto::Catalog { entries: rule.stored.reads.clone(), ..Default::default() })?;
-        let scope = Scope { catalog: catalog.into(), ..rule_scope(self.scope, main, self.notes.clone()) };
+        let scope = Scope {
+            catalog: catalog.into(),
+            is_described: self.is_trial,
+            ..rule_scope(self.scope, main, self.notes.clone())
+        };
         let (expr, schema, subqueries) = {
             let planner = Planner::new(&scope);
             let (expr, schema) = plan_rule(&planner, &rule.table.name, &rule.table.fields, &rule.stored.text)?;
@@ -159,18 +168,12 @@ fn subquery_of(expr: &Expr) -> Option<&Subquery> {
 /// Each subquery as it was written, and the plan that gives as much of it as is needed.
 fn subqueries(planner: &Planner, expr: &Expr) -> Result<Vec<(Subquery, LogicalPlan)>> {
     let (mut found, mut plans) = (Vec::new(), Vec::new());
-    let gather = |expr: &Expr| {
-        found.extend((subquery_of(expr).is_some() || matches!(expr, Expr::SetComparison(_))).then(|| expr.clone()));
+    let gather = |expr| {
+        found.extend(subquery_of(expr).map(|subquery| (expr, subquery)));
         Ok(TreeNodeRecursion::Continue)
     };
     expr.apply(gather).refused()?;
-    for expr in found {
-        let Some(subquery) = subquery_of(&expr).filter(|subquery| subquery.outer_ref_columns.is_empty()) else {
-            refuse!(
-                NotSupported,
-                "a rule's subquery cannot read the row, or follow ANY or ALL; write field IN (SELECT …)"
-            );
-        };
+    for (expr, subquery) in found {
         let rows = LogicalPlanBuilder::from(subquery.subquery.as_ref().clone());
         // Each row of a recursion counts against the budget, so one that never ends is refused.
         let recurs = subquery.subquery.exists(|step| Ok(matches!(step, LogicalPlan::RecursiveQuery(_)))).refused()?;
@@ -203,10 +206,15 @@ fn check_types(expr: &Expr, schema: &DFSchema, wanted: &Type) -> Result<()> {
     let type_of = |expr: &Expr| expr.get_type(schema).unwrap_or(DataType::Null);
     let clash = |a: &DataType, b: &DataType| !a.is_null() && !b.is_null() && is_text(a) != is_text(b);
     let compares_unlike = |expr: &Expr| {
-        use Operator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
+        use Operator::{Eq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom, Lt, LtEq, NotEq};
         Ok(match expr {
-            Expr::BinaryExpr(both) if [Eq, NotEq, Lt, LtEq, Gt, GtEq].contains(&both.op) => {
+            Expr::BinaryExpr(both)
+                if [Eq, NotEq, Lt, LtEq, Gt, GtEq, IsDistinctFrom, IsNotDistinctFrom].contains(&both.op) =>
+            {
                 clash(&type_of(&both.left), &type_of(&both.right))
+            }
+            Expr::Between(range) => {
+                [&range.low, &range.high].iter().any(|end| clash(&type_of(&range.expr), &type_of(end)))
             }
             Expr::InList(within) => within.list.iter().any(|item| clash(&type_of(&within.expr), &type_of(item))),
             _ => false,

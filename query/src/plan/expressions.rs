@@ -62,6 +62,13 @@ pub(super) fn conform(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<T
                 }
                 None => expr,
             },
+            Expr::ScalarFunction(call)
+                if scope.is_of_rule
+                    && scope.is_described
+                    && ["current_user", "user", "session_user"].contains(&call.name()) =>
+            {
+                Cast::of(lit(ScalarValue::Utf8(None)), Type::String)
+            }
             Expr::ScalarFunction(call) => match attribute(scope, &call).map_err(carried)? {
                 Some(value) => lit(value),
                 None => function(Expr::ScalarFunction(call), schema)?,

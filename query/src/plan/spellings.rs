@@ -116,6 +116,9 @@ pub(super) fn respell(expr: &mut Expr, copies: &mut Copies) -> Result<()> {
                 _ => call("json_as_text", arguments),
             };
         }
+        Expr::BinaryOp { left, op: BinaryOperator::PGOverlap, right } => {
+            *expr = call("array_has_any", vec![taken(left), taken(right)]);
+        }
         // To DataFusion `^` is exclusive or.
         Expr::BinaryOp { left, op: BinaryOperator::PGExp, right } => {
             *expr = call("power", vec![cast(taken(left), &Type::Float), cast(taken(right), &Type::Float)]);
@@ -218,8 +221,13 @@ fn with_list(expr: &mut Expr, copies: &mut Copies) -> Result<Option<Expr>> {
     let (Expr::AnyOp { left, compare_op, right, .. } | Expr::AllOp { left, compare_op, right }) = expr else {
         return Ok(None);
     };
-    if matches!(**right, Expr::Subquery(_)) {
-        return Ok(None);
+    if let Expr::Subquery(rows) = right.as_ref() {
+        let is_membership = *compare_op == if is_any { Eq } else { NotEq };
+        return Ok(is_membership.then(|| Expr::InSubquery {
+            expr: taken(left).into(),
+            subquery: rows.clone(),
+            negated: !is_any,
+        }));
     }
     let opposites = [(Eq, NotEq), (NotEq, Eq), (Lt, GtEq), (GtEq, Lt), (Gt, LtEq), (LtEq, Gt)];
     let Some((op, opposite)) = opposites.into_iter().find(|(op, _)| op == compare_op) else { return Ok(None) };

@@ -161,7 +161,14 @@ pub(super) fn drop(parser: &mut Parser, kind: &str, if_exists: bool) -> Result<G
 
 /// What follows `ALTER TABLE name`, if it is about access.
 pub(super) fn switch(parser: &mut Parser, table: &str) -> Option<Governing> {
-    let spellings = ["REQUIRE PURPOSE", "NO REQUIRE PURPOSE", "ENABLE POLICIES", "DISABLE POLICIES"];
+    let spellings = [
+        "REQUIRE PURPOSE",
+        "NO REQUIRE PURPOSE",
+        "ENABLE POLICIES",
+        "DISABLE POLICIES",
+        "ENABLE ROW LEVEL SECURITY",
+        "DISABLE ROW LEVEL SECURITY",
+    ];
     let (place, table) = (spellings.into_iter().position(|words| take(parser, words))?, table.to_owned());
     let is_on = place % 2 == 0;
     Some(if place < 2 {

@@ -116,7 +116,11 @@ fn number_parameters(tokens: &mut [TokenWithSpan]) -> Result<Vec<String>> {
         let Token::Placeholder(written) = tokens[place].token.clone() else { continue };
         let next = tokens.get(place + 1).map(|next| &next.token);
         // A value cannot follow a parameter, so this is JSON's "has the key".
-        if written == "?" && matches!(next, Some(Token::SingleQuotedString(_) | Token::Placeholder(_))) {
+        let is_value = |next: &Token| {
+            matches!(next, Token::SingleQuotedString(_) | Token::Placeholder(_) | Token::LParen)
+                || is_word(next, "current_user")
+        };
+        if written == "?" && next.is_some_and(is_value) {
             tokens[place].token = Token::Question;
             continue;
         }

@@ -138,6 +138,7 @@ impl<'a> Builder<'a> {
             rules,
             stamp_before: closing.stamp_before,
             closing: closes.then_some(closing),
+            updates: closed_keys.whole || !closed_keys.keys.is_empty(),
             closed_keys,
             deleted,
             updates_on_conflict,
@@ -156,6 +157,7 @@ pub(super) struct Built {
     closed_keys: Footprint,
     deleted: u64,
     updates_on_conflict: bool,
+    updates: bool,
     heir: Option<Heir>,
 }
 
@@ -168,13 +170,15 @@ impl Built {
             (Footprint { table, ..Footprint::default() }, Footprint { table, ..self.closed_keys.clone() });
         let has = |wanted: OnOverlap| self.rules.iter().any(|rule| rule.on_overlap == Some(wanted));
         let new = self.written.table(provisional.clone(), None)?;
-        let existing = match &self.heir {
-            Some(heir) => {
-                Box::pin(heir.check_since(scope, &self.table, &new)).await?;
+        if let Some(heir) = &self.heir {
+            Box::pin(heir.check_since(scope, &self.table, &new)).await?;
+        }
+        let existing = match self.heir {
+            Some(_) if has(OnOverlap::Replace) || has(OnOverlap::ReplaceUntilNext) => {
                 scope.open_for(&self.table, &[Right::Select, Right::Update]).await?
             }
-            None if has(OnOverlap::Skip) => scope.open_for(&self.table, &[Right::Select]).await?,
-            None => scope.open(&self.table).await?,
+            _ if has(OnOverlap::Skip) => scope.open_for(&self.table, &[Right::Select]).await?,
+            _ => scope.open(&self.table).await?,
         };
         let mut rules = Vec::new();
         for rule in &self.rules {
@@ -214,8 +218,7 @@ impl Built {
 
     fn named(&self, scope: &Scope, mut refusal: Error) -> Error {
         // An update keeps stored values that its caller may not read.
-        let mut fields = self.rules.iter().flat_map(|rule| &rule.fields);
-        if refusal.code == Code::DuplicateKey && fields.any(|field| scope.is_masked(&self.table, field.id)) {
+        if refusal.code == Code::DuplicateKey && !scope.is_admin && self.updates {
             refusal.message = "duplicate key or unique value".into();
         }
         match refusal.code {

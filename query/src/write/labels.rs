@@ -32,7 +32,7 @@ pub(super) fn check_not_lowered(scope: &Scope, before: &ArrayRef, rows: &RecordB
     Ok(())
 }
 
-/// Gives the rows of an upsert the labels of the versions that they replace.
+/// Gives new versions the labels of those that they replace, or else of those of their key that have not ended.
 pub(super) struct Heir {
     existing: TableReader,
     made_at: Timestamp,
@@ -63,7 +63,7 @@ impl Heir {
             [from, to] => periods_of(from, to, at_commit),
             _ => vec![Period::since(at_commit); rows.num_rows()],
         };
-        let window = Window::latest(Period::since(periods.iter().map(|period| period.from).min().unwrap_or(at_commit)));
+        let window = Window::latest(Period::since(periods.iter().map(|period| period.from).fold(at_commit, Ord::min)));
         let found = self.existing.find(&self.key, &keys.sorted(), window).await?;
         if found.is_empty() {
             return Ok(rows);
@@ -71,16 +71,20 @@ impl Heir {
         let mut rows_of: HashMap<&[u8], Vec<usize>> = HashMap::new();
         keys.iter().for_each(|(key, row)| rows_of.entry(key).or_default().push(row as usize));
         // Of several versions, a row takes the strictest labels.
-        let mut inherited: Vec<Option<(Option<String>, usize)>> = vec![None; rows.num_rows()];
+        let mut inherited: Vec<Option<(bool, Option<String>, usize)>> = vec![None; rows.num_rows()];
         for allowed in found {
             let mut batches = allowed.read(self.read()).await?;
             while let Some(old) = batches.try_next().await? {
                 let [tenants, classes] = [0, 1].map(|place| old.column(place).as_string_view());
                 let held = periods_of(old.column(2), old.column(3), at_commit);
                 for (key, place) in Keys::of(&old.columns()[4..])?.iter().map(|(key, place)| (key, place as usize)) {
-                    for row in rows_of.get(key).into_iter().flatten().filter(|row| periods[**row].overlaps(held[place]))
-                    {
-                        let (tenant, highest) = inherited[*row].get_or_insert_default();
+                    for row in rows_of.get(key).into_iter().flatten() {
+                        let (is_replaced, labels) = (periods[*row].overlaps(held[place]), &mut inherited[*row]);
+                        if !is_replaced && (held[place].to <= at_commit || matches!(labels, Some((true, ..)))) {
+                            continue;
+                        }
+                        labels.take_if(|(was_replaced, ..)| *was_replaced != is_replaced);
+                        let (_, tenant, highest) = labels.get_or_insert((is_replaced, None, 0));
                         *tenant = tenants.is_valid(place).then(|| tenants.value(place).to_owned()).or(tenant.take());
                         *highest = level(classes.value(place)).max(*highest);
                     }
@@ -89,7 +93,7 @@ impl Heir {
         }
         let (own, unstated) = (scope.access.user.stored.tenant.as_deref(), given.map(Array::logical_nulls));
         let (mut levels, mut tenants) = (levels(scope, &rows), vec![own; rows.num_rows()]);
-        for (row, (tenant, kept)) in
+        for (row, (_, tenant, kept)) in
             inherited.iter().enumerate().filter_map(|(row, labels)| Some((row, labels.as_ref()?)))
         {
             tenants[row] = tenant.as_deref();

@@ -219,8 +219,11 @@ async fn insert(
     let upserts = matches!(on_conflict, OnConflict::Replace | OnConflict::ReplaceUntilNext);
     let commands = [(Right::Insert, true), (Right::Update, upserts), (Right::Select, is_returned || updates)];
     let commands: Vec<_> = commands.into_iter().filter_map(|(command, applies)| applies.then_some(command)).collect();
+    let is_dated =
+        inputs.iter().any(|input| input.is(SystemField::ValidFrom.id()) || input.is(SystemField::ValidTo.id()));
+    let inherits = upserts || (is_dated && matches!(on_conflict, OnConflict::Refuse));
     let mut shape = Shape::new(scope, table, inputs, updates, &commands).await?;
-    if upserts && !shape.makes_its_keys() {
+    if inherits && !shape.makes_its_keys() {
         shape = Box::pin(shape.inheriting()).await?;
     }
     let rules = table.unique_sets().into_iter().map(|set| {

@@ -49,6 +49,7 @@ fn head(scope: &Scope, table: &Table, alias: &str, period_of: &str) -> Vec<Expr>
 /// Whether the value is just the field that it is assigned to.
 fn is_itself(alias: &str, name: &str, value: &Expr) -> bool {
     match value {
+        Expr::Nested(inner) => is_itself(alias, name, inner),
         Expr::Identifier(field) => name_of(field) == name,
         Expr::CompoundIdentifier(path) => path.iter().map(name_of).eq([alias, name]),
         _ => false,

@@ -65,6 +65,8 @@ pub(super) struct Shape<'a> {
     checks: Vec<(&'a Check, Formula)>,
     /// What every row must pass, unless the caller is an admin.
     permit: Option<Arc<Permit>>,
+    /// An update keeps stored values, which only an admin is sure to be allowed to read in an error.
+    hides_values: bool,
     pub heir: Option<Heir>,
 }
 
@@ -94,10 +96,20 @@ impl<'a> Shape<'a> {
             .collect();
         let checks =
             table.checks.iter().map(|check| Ok((check, check_formula(scope, &table.fields, &check.condition)?.0)));
-        Ok(Self { scope, table, fields, checks: checks.collect::<Result<_>>()?, inputs, permit, heir: None })
+        let hides_values = !scope.is_admin && !commands.contains(&Right::Insert);
+        Ok(Self {
+            scope,
+            table,
+            fields,
+            hides_values,
+            checks: checks.collect::<Result<_>>()?,
+            inputs,
+            permit,
+            heir: None,
+        })
     }
 
-    /// For an upsert, whose rows take the labels of the versions that they replace.
+    /// For rows that may be new versions of records, and then take their labels.
     pub async fn inheriting(mut self) -> Result<Self> {
         let gives_classification = self.inputs.iter().any(|input| input.is(SystemField::Classification.id()));
         self.heir = Some(Heir::new(self.scope, self.table, gives_classification).await?);
@@ -154,19 +166,16 @@ impl<'a> Shape<'a> {
             rights::check_rows(self.scope, self.table, permit, &stored).await?;
         }
         for (check, formula) in &self.checks {
-            if let Some(row) = formula.evaluate(&stored)?.as_boolean().iter().position(|passes| passes == Some(false)) {
-                let fields: Vec<_> = self.table.fields_with(&FieldId::all(&check.fields)).cloned().collect();
-                let values = match fields.iter().any(|field| self.scope.is_masked(self.table, field.id)) {
-                    true => "a row".into(),
-                    false => key_text(&fields, &columns_of(&stored, &fields), row),
-                };
-                return Err(error!(
-                    CheckFailed,
-                    "{values} fails check {} of table {}",
-                    shown(&check.name),
-                    shown(&self.table.name)
-                )
-                .at_row(row));
+            let fields = || Vec::from_iter(self.table.fields_with(&FieldId::all(&check.fields)).cloned());
+            let fails = |row: &str| {
+                error!(CheckFailed, "{row} fails check {} of table {}", shown(&check.name), shown(&self.table.name))
+            };
+            let passes =
+                formula.evaluate(&stored).map_err(|cause| if self.hides_values { fails("a row") } else { cause })?;
+            match passes.as_boolean().iter().position(|passes| passes == Some(false)) {
+                Some(row) if self.hides_values => return Err(fails("a row").at_row(row)),
+                Some(row) => return Err(fails(&key_text(&fields(), &columns_of(&stored, &fields()), row)).at_row(row)),
+                None => {}
             }
         }
         Ok(stored)
