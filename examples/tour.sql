@@ -62,14 +62,36 @@ FROM readings r JOIN stations s ON s.code = r.doc->>'station'
 -- A read by key goes through the key index.
 SELECT name, altitude FROM stations WHERE code = 'IZO';
 
--- A policy hides rows from every query of a user, and the audit says who asked what.
-DEFINE USER guest;
-GRANT SELECT ON stations TO guest;
-DEFINE POLICY low ON stations USING (altitude < 2500);
-SET act_as = 'guest';
-SELECT name, altitude FROM stations;
+-- Text and vectors are searched in SQL.
+DEFINE ANALYZER english FILTERS lowercase, stopwords(english), stemmer(english);
+DEFINE TABLE logs (id int PRIMARY KEY, author string, body string ANALYZER english, embedding vector(2));
+DEFINE INDEX by_words ON logs FIELDS body SEARCH;
+DEFINE INDEX by_meaning ON logs FIELDS embedding VECTOR cosine;
+INSERT INTO logs VALUES
+    (1, 'ada', 'Storm broke the mast', [0.9, 0.1]),
+    (2, 'ada', 'Clear skies all day', [0.1, 0.9]),
+    (3, 'bob', 'Storms, and more storms', [0.8, 0.2]);
+SELECT id, body FROM logs ORDER BY embedding <=> [1, 0] LIMIT 2 APPROXIMATE;
+
+-- A policy hides rows from every query of a user. One search by two users: a hidden row does not even move a score.
+DEFINE USER ada;
+GRANT SELECT ON logs TO ada;
+DEFINE POLICY own ON logs USING (author = current_user);
+DEFINE VIEW stormy AS
+SELECT id, search::snippet(body, 'storm'), round(search::score(body, 'storm'), 3) AS score
+FROM logs WHERE body MATCHES 'storm' ORDER BY search::score(body, 'storm') DESC LIMIT 10;
+GRANT SELECT ON stormy TO ada;
+SELECT * FROM stormy;
+SET act_as = 'ada';
+SELECT * FROM stormy;
 RESET act_as;
-SELECT acting_as, statement, row_count FROM system.audit WHERE acting_as = 'guest' ORDER BY logged_at;
+
+-- The same search in the past, just before a delete.
+DELETE FROM logs WHERE id = 3;
+SELECT * FROM stormy AS OF COMMIT last_commit_id() - 1;
+
+-- The audit says who asked what.
+SELECT acting_as, statement, row_count FROM system.audit WHERE acting_as = 'ada' ORDER BY logged_at;
 
 -- Commits wait in the write-ahead log until a flush moves them to plain Parquet files.
 FLUSH;

@@ -20,7 +20,7 @@ impl prost_build::ServiceGenerator for Traits {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=quire");
-    let files = ["access", "audit", "catalog", "storage", "coordinator", "writer", "indexer", "flight"]
+    let files = ["access", "audit", "catalog", "storage", "search", "coordinator", "writer", "indexer", "flight"]
         .map(|name| format!("quire/{name}.proto"));
     prost_build::Config::new()
         .bytes(["."])

@@ -10,6 +10,7 @@ mod model;
 mod node;
 mod rules;
 mod scripts;
+mod search;
 mod secrecy;
 mod transactions;
 mod writer;

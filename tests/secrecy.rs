@@ -8,12 +8,16 @@ use crate::machine::Machine;
 use crate::node::{Client, Running, run, seed, tiny_limits};
 
 const SET_UP: &str = "DEFINE USER ada TENANT 'north';
-    DEFINE TABLE t (k int PRIMARY KEY, owner string, n int, s string, pin int); GRANT ALL ON t TO ada;
+    DEFINE TABLE t (k int PRIMARY KEY, owner string, n int, s string, pin int, body string, at vector(2));
+    DEFINE INDEX by_n ON t FIELDS n; DEFINE INDEX by_words ON t FIELDS body SEARCH;
+    DEFINE INDEX by_place ON t FIELDS at VECTOR cosine; GRANT ALL ON t TO ada;
     DEFINE POLICY own ON t USING (owner = current_user); DEFINE MASK no_pin ON t FIELD pin USING (k % 3);
     DEFINE VIEW v AS SELECT k, 100 / (n - 13) AS share FROM t; GRANT ALL ON v TO ada";
 
 /// Only a hidden row has `n = 13`, or an `s` that is no number. The last two fail on visible rows too.
-const CONDITIONS: [&str; 14] = [
+const CONDITIONS: [&str; 16] = [
+    "body MATCHES ANY 'w# all'",
+    "body MATCHES '\"all w#\"'",
     "k = #",
     "k IN (#, #, #)",
     "k BETWEEN # AND #",
@@ -30,7 +34,11 @@ const CONDITIONS: [&str; 14] = [
     "100 / (n - #) > 0",
 ];
 
-const READS: [&str; 11] = [
+const READS: [&str; 15] = [
+    "SELECT k, search::score(body, 'all w# w#') AS score FROM t WHERE ? ORDER BY score DESC, k LIMIT 3",
+    "SELECT k, search::snippet(body, 'w#'), search::score(body, 'all') FROM t WHERE body MATCHES 'all' ORDER BY k",
+    "SELECT k, at <=> [#, 9] AS d FROM t WHERE ? ORDER BY d, k LIMIT 3 APPROXIMATE",
+    "SELECT k, search::hybrid(body, 'w#', at, [#, 9]) AS score FROM t WHERE ? ORDER BY score DESC, k LIMIT 3",
     "SELECT * FROM t WHERE ? ORDER BY k",
     "SELECT count(*), count(s), min(n), max(k), max(s), max(pin) FROM t",
     "SELECT count(*), sum(n) FROM t WHERE ?",
@@ -47,7 +55,7 @@ const READS: [&str; 11] = [
 const WRITES: [&str; 4] = [
     "UPDATE t SET n = (n + 1) % 10 WHERE ? RETURNING k, n, pin",
     "DELETE FROM t WHERE k % 16 = 0 AND (?) RETURNING k, s, pin",
-    "UPSERT INTO t VALUES (2 * #, 'ada', # % 10, '#', 0) RETURNING k",
+    "UPSERT INTO t VALUES (2 * #, 'ada', # % 10, '#', 0, 'w#', [#, 7]) RETURNING k",
     "INSERT INTO t SELECT k, 'ada', 1, s, 0 FROM t WHERE ? ON CONFLICT (k) DO UPDATE SET n = t.pin RETURNING k, n",
 ];
 
@@ -73,23 +81,31 @@ async fn answer(client: &Client, statement: &str) -> Result<Vec<String>, String>
 /// The visible rows have even keys. The hidden ones lie between and around them, and are hidden in each of three ways.
 async fn fill(root: &Client, hides: bool, random: &mut StdRng) {
     root.run(SET_UP).await;
-    let fields = "t (k, owner, n, s, pin, _classification)";
+    let fields = "t (k, owner, n, s, pin, _classification, body, at)";
     for part in 0..4 {
         let mut rows = Vec::new();
         for key in (part * 12..part * 12 + 12).step_by(2) {
-            rows.push(format!("({key}, 'ada', {}, '{key}', {}, 'internal')", key % 10, random.random_range(0..9999)));
+            rows.push(format!(
+                "({key}, 'ada', {}, '{key}', {}, 'internal', 'all w{key}', [{key}, 5])",
+                key % 10,
+                random.random_range(0..9999)
+            ));
             let (owner, class) = *[("bob", "internal"), ("ada", "secret")].choose(random).unwrap();
             let (n, s) =
                 (*[13, -5, 1_i64 << 60].choose(random).unwrap(), ["'classified'", "NULL"].choose(random).unwrap());
             rows.extend(
-                (hides && random.random_bool(0.8)).then(|| format!("({}, '{owner}', {n}, {s}, 1, '{class}')", key + 1)),
+                (hides && random.random_bool(0.8))
+                    .then(|| format!("({}, '{owner}', {n}, {s}, 1, '{class}', 'all w{key} w1', [{key}, 9])", key + 1)),
             );
         }
         root.run(&format!("INSERT INTO {fields} VALUES {}", rows.join(", "))).await;
     }
     if hides {
         root.run("ALTER USER root TENANT 'south'").await;
-        root.run("INSERT INTO t SELECT 2 * value + 1, 'ada', 13, 'far', 1 FROM generate_series(30, 70)").await;
+        root.run(
+            "INSERT INTO t SELECT 2 * value + 1, 'ada', 13, 'far', 1, 'w2', [value, 9] FROM generate_series(30, 70)",
+        )
+        .await;
     }
 }
 

@@ -26,7 +26,7 @@ def main() -> None:
             cache=Path(os.environ["BENCH_CACHE"]).absolute(),
             scratch=Path(scratch).absolute(),
         )
-        for program in (setup.quire, setup.client):
+        for program in (setup.quire, setup.client, setup.kernels):
             if not os.access(program, os.X_OK):
                 raise BenchError(f"{program} is not a program; build it, or correct QUIRE_BIN")
         report = Report(notes=machine.describe(setup))

@@ -22,6 +22,8 @@ def describe(setup: Setup) -> list[str]:
         f"PostgreSQL {postgresql.version(setup)}",
         f"DuckDB {version('duckdb')}",
         f"DataFusion {version('datafusion')}",
+        f"faiss {version('faiss-cpu')}",
+        f"Tantivy {version('tantivy')}",
         f"tpchgen-cli {version('tpchgen-cli')}",
     ]
     return [

@@ -11,7 +11,7 @@ def parse() -> argparse.Namespace:
         prog="bench/run",
         description="Measures Quire beside its peers and prints a Markdown table. "
         "Exits 1 on a wrong answer or a failed system, and 0 on a missed target.",
-        epilog="QUIRE_BIN names a built binary, with quire-bench-client beside it. "
+        epilog="QUIRE_BIN names a built binary, with quire-bench-client and quire-bench-kernels beside it. "
         "The databases live under TMPDIR (default /var/tmp), which should be on a real disk.",
         allow_abbrev=False,
     )

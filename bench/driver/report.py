@@ -1,7 +1,7 @@
 """The table. A ratio is always Quire's figure divided by the one beside it."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 MIB = 2**20
 
@@ -36,6 +36,10 @@ class Report:
         ratio = seconds / peer_seconds
         target, met = ("", None) if at_most is None else (f"at most {at_most:g}×", ratio <= at_most)
         self.rows.append(Row(work, duration(seconds), f"{peer}: {duration(peer_seconds)}", ratio, target, met))
+
+    def rate(self, work: str, rate: float, peer: str, peer_rate: float, at_least: float) -> None:
+        row = Row.of_rates(work, rate, peer, peer_rate)
+        self.rows.append(replace(row, target=f"at least {at_least:g}×", met=rate >= at_least * peer_rate))
 
     def memory(self, work: str, peak_bytes: int, limit_bytes: int) -> None:
         target = f"at most {limit_bytes / MIB:,.0f} MiB"

@@ -21,6 +21,10 @@ class Setup:
     def client(self) -> Path:
         return self.quire.with_name("quire-bench-client")
 
+    @property
+    def kernels(self) -> Path:
+        return self.quire.with_name("quire-bench-kernels")
+
     @contextmanager
     def folder(self, name: str) -> Iterator[Path]:
         """An empty folder that is deleted when the block ends."""

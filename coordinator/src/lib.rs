@@ -187,7 +187,7 @@ mod tests {
             let fenced = coordinator.publish(Placement { epoch: last_epoch, ..placement.clone() }).await;
             assert_eq!(fenced.unwrap_err().sqlstate, "57P03");
             last_epoch = placement.epoch;
-            assert_eq!(coordinator.machine.watch().borrow().state.catalog().entries.len() as u64, version + 3);
+            assert_eq!(coordinator.machine.watch().borrow().state.catalog().entries.len() as u64, version + 4);
             coordinator.stop().await;
         }
         assert!(Log::recover(disk(&folder)).unwrap().snapshot().is_some());

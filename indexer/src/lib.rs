@@ -1,10 +1,11 @@
 //! The indexer role: the lazy phase, which never changes a source row and never delays a commit.
 //!
-//! It follows each branch, compacts its segments, builds their value indexes, and collects the files that nothing needs any more.
+//! It follows each branch, compacts its segments, builds their side files, and collects the files that nothing needs
+//! any more.
 
 mod collect;
 mod policy;
-mod valued;
+mod wanted;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -41,8 +42,9 @@ pub struct Indexer {
 struct Followed {
     head: CommitId,
     head_since: Instant,
-    /// The manifest's number, the catalog's version and the effort with which nothing was left to compact.
-    settled: Option<(u64, u64, Effort)>,
+    /// The manifest's number, the catalog's version, the count of damaged files and the effort with which nothing was
+    /// left to do.
+    settled: Option<(u64, u64, usize, Effort)>,
 }
 
 impl Indexer {
@@ -95,7 +97,7 @@ impl Indexer {
         let (mut snapshot, catalog) = (self.branches.snapshot(branch).await?, self.catalog.current());
         // A large write is indexed once a manifest lists it.
         let waits = |table: &Arc<Table>| {
-            snapshot.table(table.id).has_staged() && !valued::fields(&catalog, table.id).is_empty()
+            snapshot.table(table.id).has_staged() && wanted::sides(&catalog, table).is_ok_and(|sides| !sides.is_empty())
         };
         if catalog.tables(branch).any(waits) {
             self.branches.writer.flush(FlushRequest { branch: branch.0 }).await?;
@@ -106,7 +108,7 @@ impl Indexer {
             known.filter(|known| known.head == snapshot.head).map_or_else(Instant::now, |known| known.head_since);
         let is_idle = head_since.elapsed() >= self.round.saturating_mul(QUIET_ROUNDS);
         let effort = effort.unwrap_or(if is_idle { Effort::Idle } else { Effort::Busy });
-        let settled = Some((snapshot.manifest.number, catalog.version, effort));
+        let settled = Some((snapshot.manifest.number, catalog.version, self.files.damaged_count(), effort));
         if effort == Effort::Full || known.is_none_or(|known| known.settled != settled) {
             for table in snapshot.manifest.tables.keys() {
                 self.compact(branch, TableId(*table), effort).await?;
@@ -124,7 +126,7 @@ impl Indexer {
             let snapshot: Snapshot = self.branches.snapshot(branch).await?;
             let catalog = self.catalog.current();
             let Some(table) = catalog.table_with(branch, table) else { return Ok(()) };
-            let compaction = Compaction::new(&snapshot, table, valued::fields(&catalog, table.id), &self.files).await?;
+            let compaction = Compaction::new(&snapshot, table, wanted::sides(&catalog, table)?, &self.files).await?;
             let standings = compaction.survey().await?;
             let steps_left = steps_left.get_or_insert(3 * standings.len() + 1);
             let Some(fewer) = steps_left.checked_sub(1) else { return Ok(()) };
@@ -132,7 +134,7 @@ impl Indexer {
             let mut staging = Staging::new(self.files.clone(), branch, snapshot.epoch);
             let edit = match (Policy { branch, effort, sizes: self.sizes }).next(standings, &compaction.closure_files) {
                 Some(group) => Some(compaction.run(&group, effort == Effort::Full, self.sizes, &mut staging).await?),
-                None => compaction.index_values(&mut staging).await?,
+                None => compaction.index_next(self.sizes, &mut staging).await?,
             };
             if edit.is_none() {
                 return Ok(());

@@ -87,7 +87,17 @@ pub fn info(scope: &Scope, table: Option<&str>) -> Result<Rows> {
     };
     let rows = match table.map(|name| scope.relation(name).map(|relation| (name, relation))).transpose()? {
         None => {
-            scope.catalog.relations(branch).filter(|(_, relation)| scope.knows(relation.id())).map(summary).collect()
+            let analyzers = scope
+                .catalog
+                .analyzers(scope.database)
+                .map(|(_, analyzer)| ("analyzer", analyzer.name.clone(), analyzer.filters.join(", ")));
+            scope
+                .catalog
+                .relations(branch)
+                .filter(|(_, relation)| scope.knows(relation.id()))
+                .map(summary)
+                .chain(analyzers)
+                .collect()
         }
         Some((_, Relation::Table(table))) => [parts(table), rules(scope, table)].concat(),
         Some(view) => vec![summary(view)],
@@ -109,13 +119,24 @@ fn parts(table: &Table) -> Vec<(&'static str, String, String)> {
             None => field.ty.to_string(),
         };
         let default = field.default.as_ref().map(|default| format!(" DEFAULT {default}")).unwrap_or_default();
-        ("field", field.name.clone(), format!("{ty}{}{default}", if field.not_null { " NOT NULL" } else { "" }))
+        let analyzer =
+            field.analyzer.as_ref().map(|analyzer| format!(" ANALYZER {}", quoted(&analyzer.name))).unwrap_or_default();
+        (
+            "field",
+            field.name.clone(),
+            format!("{ty}{analyzer}{}{default}", if field.not_null { " NOT NULL" } else { "" }),
+        )
     });
     let key = ("key", format!("{}_pkey", table.name), format!("PRIMARY KEY ({})", names(&table.key)));
     let checks = table.checks.iter().map(|check| ("check", check.name.clone(), format!("CHECK ({})", check.condition)));
     let indexes = table.indexes.iter().map(|index| {
         let (kind, word) = if index.unique { ("unique", "UNIQUE") } else { ("index", "FIELDS") };
-        (kind, index.name.clone(), format!("{word} ({})", names(&FieldId::all(&index.fields))))
+        let method = match index.method.as_str() {
+            "" => String::new(),
+            Table::SEARCH => " SEARCH".into(),
+            metric => format!(" VECTOR {metric}"),
+        };
+        (kind, index.name.clone(), format!("{word} ({}){method}", names(&FieldId::all(&index.fields))))
     });
     fields.chain([key]).chain(checks).chain(indexes).collect()
 }

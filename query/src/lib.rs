@@ -14,6 +14,7 @@ mod plan;
 mod reads;
 mod scan;
 mod scope;
+mod search;
 pub mod syntax;
 mod system;
 mod when;

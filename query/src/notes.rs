@@ -10,20 +10,29 @@ pub struct Notes(Mutex<Noted>);
 
 #[derive(Default)]
 struct Noted {
-    paths: BTreeSet<&'static str>,
+    paths: BTreeSet<String>,
     tables: BTreeSet<String>,
     past_commit: Option<CommitId>,
     is_momentary: bool,
+    has_search: bool,
 }
 
 impl Notes {
-    pub(crate) fn used(&self, key_index: bool) {
-        self.0.lock().paths.insert(if key_index { "key index" } else { "scan" });
+    pub(crate) fn used(&self, path: &str) {
+        self.0.lock().paths.insert(path.into());
+    }
+
+    pub(crate) fn searches(&self) {
+        self.0.lock().has_search = true;
+    }
+
+    pub(crate) fn has_search(&self) -> bool {
+        self.0.lock().has_search
     }
 
     /// How it has reached rows, such as `scan` or `key index, scan`; empty if no table was read.
     pub fn access_path(&self) -> String {
-        self.0.lock().paths.iter().copied().collect::<Vec<_>>().join(", ")
+        self.0.lock().paths.iter().cloned().collect::<Vec<_>>().join(", ")
     }
 
     pub fn named(&self, table: &str) {

@@ -1,5 +1,6 @@
 //! Repeats one prepared statement on Quire or PostgreSQL, and adds up its answers so that they can be checked.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -31,6 +32,13 @@ pub struct Repeat {
     /// Takes the keys from this list
     #[arg(long, value_delimiter = ',', conflicts_with = "keys")]
     among: Vec<i64>,
+    /// An Arrow stream of one batch. A key then picks the row of parameters, and each key's answer is printed
+    #[arg(long, value_parser = parameters)]
+    parameters: Option<RecordBatch>,
+}
+
+fn parameters(path: &str) -> Outcome<RecordBatch> {
+    Ok(quire_model::ipc::decode(std::fs::read(path)?.into())?.1.pop().ok_or("the stream has no batch")?)
 }
 
 enum Prepare {
@@ -46,6 +54,7 @@ struct Tally {
     key_sum: i64,
     value_sum: i64,
     latencies: Vec<Duration>,
+    answers: BTreeMap<i64, Vec<i64>>,
 }
 
 impl Repeat {
@@ -88,6 +97,7 @@ impl Repeat {
                 [("0", Arc::new(Int64Array::from(vec![key]))), ("1", Arc::new(StringArray::from(vec![body.as_str()])))];
             let one_row = RecordBatchOptions::new().with_row_count(Some(1));
             match width {
+                _ if let Some(rows) = &self.parameters => Ok(rows.slice(key as usize, 1)),
                 0 => RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &one_row),
                 _ => RecordBatch::try_from_iter(columns.into_iter().take(width)),
             }
@@ -97,10 +107,13 @@ impl Repeat {
             Prepare::QuireWrite(client, handle) => tally.count += client.update(handle, batch()?).await?,
             Prepare::QuireQuery(client, query) => {
                 let mut rows = client.run_prepared(query, (width > 0).then(batch).transpose()?).await?.rows.batches;
+                let mut answer = Vec::new();
                 while let Some(rows) = rows.try_next().await? {
                     tally.count += rows.num_rows() as u64;
-                    tally.value_sum += rows.column(0).as_primitive::<Int64Type>().iter().flatten().sum::<i64>();
+                    answer.extend(rows.column(0).as_primitive::<Int64Type>().iter().flatten());
                 }
+                tally.value_sum += answer.iter().sum::<i64>();
+                tally.answers.extend(self.parameters.as_ref().map(|_| (key, answer)));
             }
             Prepare::Postgres(client, query) if self.is_query() => {
                 for row in client.query(&*query, &values[..width]).await? {
@@ -135,13 +148,14 @@ impl Repeat {
         latencies.sort_unstable();
         let percentile = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64();
         Ok(json!({
-            "calls": latencies.len(),
-            "count": tallies.iter().map(|tally| tally.count).sum::<u64>(),
-            "key_sum": tallies.iter().map(|tally| tally.key_sum).sum::<i64>(),
-            "value_sum": tallies.iter().map(|tally| tally.value_sum).sum::<i64>(),
-            "seconds": seconds,
-            "p50": percentile(50),
-            "p99": percentile(99),
-        }))
+                   "calls": latencies.len(),
+                   "count": tallies.iter().map(|tally| tally.count).sum::<u64>(),
+                   "key_sum": tallies.iter().map(|tally| tally.key_sum).sum::<i64>(),
+                   "value_sum": tallies.iter().map(|tally| tally.value_sum).sum::<i64>(),
+                   "answers": Vec::from_iter(tallies.iter().flat_map(|tally| &tally.answers)),
+        "seconds": seconds,
+                   "p50": percentile(50),
+                   "p99": percentile(99),
+               }))
     }
 }

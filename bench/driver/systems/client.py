@@ -19,6 +19,8 @@ class Repeats:
     key_sum: int
     value_sum: int
     """Of the first column of every answer."""
+    answers: list[tuple[int, list[int]]]
+    """For rows of parameters: each row's number, and the first column of its answer."""
     seconds: float
     p50: float
     p99: float
@@ -48,6 +50,23 @@ class Client:
         flags = ["--statement", statement, "--clients", str(clients), "--seconds", str(seconds)]
         flags += ["--among", ",".join(map(str, among))] if among else []
         return Repeats(**json.loads(self._call("repeat", *flags, *([] if keys is None else ["--keys", str(keys)]))))
+
+    def repeat_with(self, statement: str, seconds: float, parameters: pa.RecordBatch) -> Repeats:
+        """Each call takes one row of the parameters."""
+        with self.setup.folder("parameters") as folder:
+            with pa.ipc.new_stream(folder / "rows", parameters.schema) as stream:
+                stream.write(parameters)
+            flags = [
+                "--statement",
+                statement,
+                "--clients",
+                "1",
+                "--seconds",
+                str(seconds),
+                "--keys",
+                str(len(parameters)),
+            ]
+            return Repeats(**json.loads(self._call("repeat", *flags, "--parameters", str(folder / "rows"))))
 
     def query(self, sql: str) -> tuple[float, pa.Table]:
         """The seconds and the answer of one run of a prepared statement, with the result cache off."""

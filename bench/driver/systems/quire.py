@@ -26,7 +26,7 @@ class Quire:
 
     def sql(self, text: str) -> str:
         """The result as CSV."""
-        return self._call("sql", "--format", "csv", "-c", text)
+        return self.call("sql", "--format", "csv", "-c", text)
 
     def number(self, query: str) -> int:
         return int(self.sql(query).split()[-1])
@@ -34,8 +34,8 @@ class Quire:
     def count(self, table: str) -> int:
         return self.number(f"SELECT count(*) FROM {table}")
 
-    def object_count(self) -> int:
-        return sum(len(files) for _, _, files in os.walk(self.data / "objects"))
+    def object_count(self, folder: str) -> int:
+        return sum(len(files) for _, _, files in os.walk(self.data / "objects" / folder))
 
     def stop_for_object_bytes(self) -> int:
         """Stops the node, which then logs how much it has put in the object store."""
@@ -47,7 +47,7 @@ class Quire:
     def load(self, table: Table, csv: Path) -> float:
         """The seconds until the load is acknowledged, and so durable."""
         self.sql(table.create())
-        return timed(lambda: self._call("load", str(csv), "--into", table.name))[0]
+        return timed(lambda: self.call("load", str(csv), "--into", table.name))[0]
 
     def stop_for_commits_per_fsync(self) -> float:
         """Stops the node, which then logs each branch's totals. The busiest branch is the one under test."""
@@ -57,7 +57,7 @@ class Quire:
             raise BenchError("Quire's log reports no fsync: expected `commits=N fsyncs=M` after SIGTERM")
         return commits / fsyncs
 
-    def _call(self, command: str, *arguments: str) -> str:
+    def call(self, command: str, *arguments: str) -> str:
         return process.output(
             [self.client.setup.quire, command, "--url", self.client.url, *arguments],
             {"QUIRE_PASSWORD": self.client.password},

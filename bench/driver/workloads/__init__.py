@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from driver.report import Report
 from driver.setup import Setup
-from driver.workloads import access, counter, growth, history, inserts, load, steady, tpch
+from driver.workloads import access, counter, growth, history, inserts, load, searches, steady, text, tpch, vectors
 
 WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "load": load.run,
@@ -15,4 +15,8 @@ WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "counter": counter.run,
     "steady": steady.run,
     "access": access.run,
+    "vectors": vectors.run,
+    "million": vectors.run_million,
+    "text": text.run,
+    "searches": searches.run,
 }

@@ -40,12 +40,13 @@ def run(setup: Setup, report: Report) -> None:
         versions = node.count("events FOR VALID_TIME ALL")
         if versions != ROWS + written.calls or len(samples) < 3:
             raise BenchError(f"{written.calls} upserts left {versions} versions, and {len(samples)} samples")
+        audit_files = node.object_count("audit")
         disk_bytes, object_bytes = node.server.written_bytes(), node.stop_for_object_bytes()
 
     work, third = f"{seconds:g} s of upserts", len(samples) // 3
     report.rows.append(Row(f"{work}: rate of {CLIENTS} clients", f"{written.per_second:,.0f}/s"))
     for name, field, show in (
-        ("files", "files", "{:,.0f}".format),
+        ("the table's files", "files", "{:,.0f}".format),
         ("memory", "resident_mib", "{:,.0f} MiB".format),
         ("read by key", "read_seconds", duration),
         ("scan", "scan_seconds", duration),
@@ -56,6 +57,7 @@ def run(setup: Setup, report: Report) -> None:
         report.rows.append(
             Row(f"{work}: {name}, last third", show(last), peer, ratio, f"at most {LEVEL}×", ratio <= LEVEL)
         )
+    report.rows.append(Row(f"{work}: files of the audit, which only grows", f"{audit_files:,}"))
     for name, total in (("the object store", object_bytes), ("the disk, WAL included", disk_bytes)):
         report.rows.append(
             Row(f"{work}: bytes to {name}, for each byte of a row", f"{total / versions / ROW_BYTES:.1f}")
@@ -71,7 +73,7 @@ def _sample(node: quire.Quire) -> Sample:
     read = node.client.repeat("SELECT id, body FROM events WHERE id = $1", READ_SECONDS, keys=ROWS)
     scan = node.client.repeat("SELECT sum(id), max(body) FROM events", READ_SECONDS)
     return Sample(
-        node.object_count(),
+        node.object_count("branches"),
         node.server.resident_bytes() / MIB,
         read.answering(read.calls, read.key_sum).p50,
         scan.answering(scan.calls, scan.calls * ROWS * (ROWS - 1) // 2).p50,

@@ -7,16 +7,14 @@ use std::ops::Range;
 use bytes::{Buf, Bytes};
 use prost::Message;
 use prost::encoding::{decode_varint, encode_varint};
-use quire_model::envelope::{CHECKSUM_BYTES, Format, HEADER_BYTES};
+use quire_model::envelope::{CHECKSUM_BYTES, Format, HEAD_BYTES};
 use quire_model::{Result, error};
 use quire_proto::KeyDirectory;
 
 use crate::Keys;
 
-const FORMAT: Format = Format { magic: *b"QKEY", version: 1 };
+pub const FORMAT: Format = Format { magic: *b"QKEY", version: 1 };
 const BLOCK_BYTES: usize = 2 << 10;
-/// The envelope's header, then the length of the directory.
-pub const HEAD_BYTES: usize = HEADER_BYTES + 4;
 
 /// The index's bytes, and its directory.
 pub fn build(keys: &Keys) -> (Bytes, Directory) {
@@ -45,9 +43,8 @@ pub(crate) fn of_entries(mut entries: Vec<(&[u8], u32)>) -> (Bytes, Directory) {
     }
     stored.ends.extend((!blocks.is_empty()).then_some(blocks.len() as u32));
     stored.last_key = Bytes::copy_from_slice(previous.0);
-    let head = stored.encode_to_vec();
-    let bytes = FORMAT.seal(&[&(head.len() as u32).to_le_bytes(), &head, &blocks]);
-    (bytes.into(), Directory { stored, blocks_start: (HEAD_BYTES + head.len()) as u64 })
+    let (bytes, blocks_start) = FORMAT.seal_with_directory(&stored, &blocks);
+    (bytes, Directory { stored, blocks_start })
 }
 
 #[derive(Debug)]
@@ -57,13 +54,6 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// Where the directory lies, from the first [`HEAD_BYTES`] of the index.
-    pub fn locate(head: &[u8], name: &str) -> Result<Range<u64>> {
-        FORMAT.check_header(head, name)?;
-        let length = head[HEADER_BYTES..].first_chunk().ok_or_else(|| error!(Damaged, "{name} is cut short"))?;
-        Ok(HEAD_BYTES as u64..HEAD_BYTES as u64 + u64::from(u32::from_le_bytes(*length)))
-    }
-
     pub fn decode(bytes: &[u8], name: &str) -> Result<Self> {
         let stored = KeyDirectory::decode(bytes).ok().filter(|stored| stored.first_keys.len() == stored.ends.len());
         let stored = stored.ok_or_else(|| error!(Damaged, "the directory of {name} is damaged"))?;
@@ -160,7 +150,8 @@ mod tests {
         let keys = Keys::of(&[Arc::new(Int64Array::from(values.clone()))]).unwrap();
         let (bytes, _) = build(&keys);
         let slice = |range: Range<u64>| bytes.slice(range.start as usize..range.end as usize);
-        let directory = Directory::decode(&slice(Directory::locate(&bytes[..HEAD_BYTES], "x").unwrap()), "x").unwrap();
+        let directory =
+            Directory::decode(&slice(FORMAT.locate_directory(&bytes[..HEAD_BYTES], "x").unwrap()), "x").unwrap();
         assert!(directory.has_repeats());
         for wanted in [-901, -900, 0, 499, 500, 899, 900] {
             let key = Keys::of(&[Arc::new(Int64Array::from(vec![wanted]))]).unwrap();

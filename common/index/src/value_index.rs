@@ -56,6 +56,24 @@ pub fn each_key(column: &ArrayRef, mut found: impl FnMut(usize, &[u8])) -> Resul
     Ok(())
 }
 
+/// Keys from one to another, both included.
+pub type Span = [Vec<u8>; 2];
+
+/// Spans, in order, that hold the key of every value from this one up, or with `is_upper` of every value up to it.
+/// They hold some others too: the keys of long values and of NaN say nothing of their order.
+pub fn spans_from(bound: &ArrayRef, is_upper: bool) -> Result<Vec<Span>> {
+    let (mut key, past_numbers) = (vec![WHOLE], [&[WHOLE][..], &(f64::NAN.to_bits() | 1 << 63).to_be_bytes()].concat());
+    encoder(bound)?(0, &mut key);
+    let unordered = if bound.data_type().is_floating() { past_numbers } else { vec![HASHED] };
+    let end = vec![HASHED + 1];
+    Ok(match is_upper {
+        true if key < unordered => vec![[vec![WHOLE], key], [unordered, end]],
+        true => vec![[vec![WHOLE], end]],
+        false if key < unordered => vec![[key, end]],
+        false => vec![[vec![WHOLE], end]],
+    })
+}
+
 #[derive(Default)]
 pub struct Builder {
     positions: HashMap<Box<[u8]>, Vec<u32>>,

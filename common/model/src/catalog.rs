@@ -94,6 +94,7 @@ pub struct Catalog {
     pub principals: Principals,
     /// By database.
     purposes: HashMap<u64, BTreeMap<String, u64>>,
+    analyzers: HashMap<u64, BTreeMap<String, proto::Entry>>,
     rules: BTreeMap<TableId, Arc<Rules>>,
     containers: HashMap<u64, BTreeMap<String, u64>>,
     relations: HashMap<BranchId, BTreeMap<String, Relation>>,
@@ -111,6 +112,9 @@ impl Catalog {
                 Kind::Principal(principal) => catalog.principals.add(entry, principal),
                 Kind::Grant(grant) => catalog.principals.add_grant(entry, grant),
                 Kind::Purpose(_) => drop(catalog.purposes.entry(entry.parent).or_default().insert(name, entry.id)),
+                Kind::Analyzer(_) => {
+                    drop(catalog.analyzers.entry(entry.parent).or_default().insert(name, entry.clone()))
+                }
                 Kind::Rules(rules) => {
                     drop(catalog.rules.insert(TableId(entry.id), Rules::from_entry(entry, rules)?.into()))
                 }
@@ -155,6 +159,21 @@ impl Catalog {
 
     pub fn purpose(&self, database: u64, name: &str) -> Option<u64> {
         self.purposes.get(&database)?.get(name).copied()
+    }
+
+    /// Each with its id.
+    pub fn analyzers(&self, database: u64) -> impl Iterator<Item = (u64, &proto::Analyzer)> + Clone {
+        self.analyzers.get(&database).into_iter().flatten().filter_map(|(_, entry)| match &entry.kind {
+            Some(Kind::Analyzer(analyzer)) => Some((entry.id, analyzer)),
+            _ => None,
+        })
+    }
+
+    pub fn analyzer(&self, database: u64, name: &str) -> Result<(u64, &proto::Analyzer)> {
+        self.analyzers(database).find(|(_, analyzer)| analyzer.name == name).ok_or_else(|| {
+            let hint = suggestion(name, self.analyzers(database).map(|(_, analyzer)| &analyzer.name));
+            error!(UnknownObject, "analyzer {} does not exist{hint}", shown(name))
+        })
     }
 
     pub fn rules(&self, table: TableId) -> Option<&Arc<Rules>> {

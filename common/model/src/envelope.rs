@@ -1,11 +1,15 @@
 //! The wrapper of every stored thing: a magic number, a format version, the payload, and a CRC-32 of all three.
 
+use std::ops::Range;
+
 use bytes::Bytes;
 use prost::Message;
 
 use crate::{Result, error, refuse};
 
 pub const HEADER_BYTES: usize = 8;
+/// The header, and the length of a [directory](Format::seal_with_directory).
+pub const HEAD_BYTES: usize = HEADER_BYTES + 4;
 pub const CHECKSUM_BYTES: usize = 4;
 
 /// One kind of stored thing.
@@ -35,6 +39,20 @@ impl Format {
             found if found == self.version => Ok(()),
             found => refuse!(NotSupported, "{name} has format version {found}; this build reads {}", self.version),
         }
+    }
+
+    /// For a thing whose directory is read whole, and whose body is read in pieces. Also says where the body starts.
+    pub fn seal_with_directory(self, directory: &impl Message, body: &[u8]) -> (Bytes, u64) {
+        let directory = directory.encode_to_vec();
+        let sealed = self.seal(&[&(directory.len() as u32).to_le_bytes(), &directory, body]);
+        (sealed.into(), (HEAD_BYTES + directory.len()) as u64)
+    }
+
+    /// Where the directory lies, from the first [`HEAD_BYTES`]. The body follows it.
+    pub fn locate_directory(self, head: &[u8], name: &str) -> Result<Range<u64>> {
+        self.check_header(head, name)?;
+        let length = head[HEADER_BYTES..].first_chunk().ok_or_else(|| error!(Damaged, "{name} is cut short"))?;
+        Ok(HEAD_BYTES as u64..HEAD_BYTES as u64 + u64::from(u32::from_le_bytes(*length)))
     }
 
     /// The payload. `name` is for the message if there is none to be had.

@@ -7,7 +7,7 @@ use crate::convert::text;
 use crate::names::{shown, suggestion};
 use crate::{CommitId, Error, Moment, Result, Timestamp, error, limits, refuse};
 
-pub const NAMES: [&str; 16] = [
+pub const NAMES: [&str; 17] = [
     "namespace",
     "database",
     "branch",
@@ -24,10 +24,8 @@ pub const NAMES: [&str; 16] = [
     "statement_timeout",
     "idle_in_transaction_session_timeout",
     "result_cache",
+    "approximate",
 ];
-
-/// Settings of features that are not built. To accept one would promise what it does not do.
-const NOT_BUILT: [&str; 1] = ["approximate"];
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 1 << 10;
 
@@ -69,6 +67,8 @@ pub struct Settings {
     /// How long a transaction may go without a statement.
     pub idle_timeout: Option<Duration>,
     pub result_cache: bool,
+    /// Whether every search for nearest neighbours is as if it said `APPROXIMATE`.
+    pub approximate: bool,
 }
 
 impl Default for Settings {
@@ -88,6 +88,7 @@ impl Default for Settings {
             statement_timeout: None,
             idle_timeout: Some(Duration::from_secs(300)),
             result_cache: true,
+            approximate: false,
         }
     }
 }
@@ -146,6 +147,7 @@ impl Settings {
             "result_cache" => {
                 self.result_cache = text::boolean(value).ok_or_else(|| wanted("on or off"))?;
             }
+            "approximate" => self.approximate = text::boolean(value).ok_or_else(|| wanted("on or off"))?,
             _ => return Err(unknown(name)),
         }
         Ok(())
@@ -175,6 +177,7 @@ impl Settings {
             "idempotency_key" => self.idempotency_key.clone().unwrap_or_default(),
             "statement_timeout" => duration(self.statement_timeout),
             "idle_in_transaction_session_timeout" => duration(self.idle_timeout),
+            "approximate" => if self.approximate { "on" } else { "off" }.into(),
             "result_cache" => if self.result_cache { "on" } else { "off" }.into(),
             _ => return Err(unknown(name)),
         })
@@ -189,8 +192,5 @@ impl Settings {
 }
 
 fn unknown(name: &str) -> Error {
-    if NOT_BUILT.contains(&name) {
-        return error!(NotSupported, "the setting {name} is not supported yet");
-    }
     error!(UnknownObject, "setting {} does not exist{}", shown(name), suggestion(name, NAMES))
 }

@@ -19,11 +19,14 @@ pub struct Field {
     /// The value, as text, that rows written before the field existed read.
     pub backfill: Option<String>,
     pub max_chars: Option<u32>,
+    pub analyzer: Option<proto::Analyzer>,
 }
 
 impl Field {
     /// The name of the key of a table that declares none.
     pub const GENERATED_KEY: &str = "_id";
+    /// In an Arrow field's metadata, the filters of its analyzer. So they follow the field through a plan.
+    pub const FILTERS_KEY: &str = "quire.filters";
 
     pub fn new(id: FieldId, name: &str, ty: Type) -> Self {
         Self {
@@ -36,6 +39,7 @@ impl Field {
             serial: false,
             backfill: None,
             max_chars: None,
+            analyzer: None,
         }
     }
 
@@ -50,7 +54,11 @@ impl Field {
 
     /// As queries see it.
     pub fn arrow(&self) -> arrow::datatypes::Field {
-        self.ty.arrow_field(&self.name, !self.not_null)
+        let mut field = self.ty.arrow_field(&self.name, !self.not_null);
+        field
+            .metadata_mut()
+            .extend(self.analyzer.as_ref().map(|analyzer| (Self::FILTERS_KEY.into(), analyzer.filters.join(" "))));
+        field
     }
 }
 
@@ -71,6 +79,8 @@ pub struct Table {
 }
 
 impl Table {
+    /// The method of a text index.
+    pub const SEARCH: &str = "search";
     /// Lower ids are kept for system fields.
     const FIRST_FIELD_ID: u32 = 64;
 
@@ -166,6 +176,11 @@ impl Table {
         ids.iter().filter_map(|id| self.fields.iter().find(|field| field.id == *id))
     }
 
+    /// The first index of this method that has the field.
+    pub fn index_on(&self, field: FieldId, method: &str) -> Option<&proto::Index> {
+        self.indexes.iter().find(|index| !index.unique && index.method == method && index.fields.contains(&field.0))
+    }
+
     /// Each set of fields that no two rows may share: the key first.
     pub fn unique_sets(&self) -> Vec<Vec<FieldId>> {
         let indexes = self.indexes.iter().filter(|index| index.unique);
@@ -190,6 +205,7 @@ impl Table {
                 serial: field.serial,
                 backfill: field.backfill.clone(),
                 max_chars: field.max_chars,
+                analyzer: field.analyzer.clone(),
                 ..Field::new(FieldId(field.id), &field.name, Type::parse(&field.r#type)?)
             })
         });
@@ -221,6 +237,7 @@ impl Table {
             serial: field.serial,
             backfill: field.backfill.clone(),
             max_chars: field.max_chars,
+            analyzer: field.analyzer.clone(),
         });
         proto::Table {
             fields: fields.collect(),

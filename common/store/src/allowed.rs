@@ -11,13 +11,13 @@ use arrow::compute::{nullif, take};
 use arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::{Field, Period, Result, SystemField, Timestamp, Window, ipc};
-use roaring::RoaringBitmap;
+use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::closures::ClosureList;
 use crate::fragments::Cutter;
 use crate::key_cursor::KeyCursor;
 use crate::timeline::{Written, written_of};
-use crate::{Batches, Files, Part, Permit, bitmaps, rows};
+use crate::{Batches, Condition, Files, Lookup, Part, Permit, bitmaps, rows};
 
 /// How many versions are cut into their fragments at a time.
 const CUT_AT_ONCE: usize = 8192;
@@ -39,8 +39,8 @@ pub struct TableReader {
 /// The versions of one part that a window shows.
 #[derive(Clone)]
 pub struct Allowed {
-    table: TableReader,
-    part: Arc<Part>,
+    pub(crate) table: TableReader,
+    pub(crate) part: Arc<Part>,
     cutter: Cutter,
     window: Window,
     pub(crate) positions: RoaringBitmap,
@@ -84,10 +84,21 @@ impl TableReader {
         self.allowed_among(part, bitmaps::positions(0..part.row_count), window).await
     }
 
+    /// The allowed versions among these ids.
+    pub async fn allowed_of(&self, part: &Arc<Part>, ids: &RoaringTreemap, window: Window) -> Result<Allowed> {
+        self.allowed_among(part, part.versions(&self.files).await?.positions_of(ids), window).await
+    }
+
+    /// The allowed versions, less some that value indexes rule out.
+    pub async fn allowed_by(&self, part: &Arc<Part>, lookup: &Lookup, window: Window) -> Result<Allowed> {
+        let positions = part.looked_up(&self.files, lookup).await?;
+        self.allowed_among(part, positions.unwrap_or_else(|| bitmaps::positions(0..part.row_count)), window).await
+    }
+
     async fn allowed_among(&self, part: &Arc<Part>, mut positions: RoaringBitmap, window: Window) -> Result<Allowed> {
         let allowed =
             |cutter, positions| Allowed { table: self.clone(), part: part.clone(), cutter, window, positions };
-        if !part.may_show(window) {
+        if !part.may_show(window) || positions.is_empty() {
             return Ok(allowed(Cutter::default(), RoaringBitmap::new()));
         }
         let (timeline, cutter) = (part.timeline(&self.files, window).await?, self.cutter(part).await?);
@@ -177,8 +188,26 @@ impl Allowed {
     }
 
     pub fn within(&self, range: Range<u32>) -> Self {
+        self.among(&bitmaps::positions(range))
+    }
+
+    pub async fn having_ids(&self, ids: &RoaringTreemap) -> Result<Self> {
+        Ok(self.among(&self.part.versions(&self.table.files).await?.positions_of(ids)))
+    }
+
+    pub async fn passing(mut self, condition: &Condition) -> Result<Self> {
+        self.positions = condition.passing(&self.table.files, &self.part, self.positions).await?;
+        Ok(self)
+    }
+
+    /// Joins pieces of it again.
+    pub fn less_all_but(&self, pieces: impl IntoIterator<Item = Self>) -> Self {
+        self.among(&pieces.into_iter().fold(RoaringBitmap::new(), |all, piece| all | piece.positions))
+    }
+
+    pub(crate) fn among(&self, positions: &RoaringBitmap) -> Self {
         let (table, part, cutter) = (self.table.clone(), self.part.clone(), self.cutter.clone());
-        Self { table, part, cutter, window: self.window, positions: &self.positions & bitmaps::positions(range) }
+        Self { table, part, cutter, window: self.window, positions: &self.positions & positions }
     }
 
     /// Whether its last version holds throughout the window, at one system time.

@@ -46,3 +46,17 @@ pub fn version_runs(versions: &RoaringTreemap) -> impl Iterator<Item = Range<u64
         runs(low).map(move |run| base + run.start..base + run.end)
     })
 }
+
+/// The positions, counted from `first`.
+pub fn shifted_down(positions: &RoaringBitmap, first: u32) -> RoaringBitmap {
+    let mut bits = vec![0u8; positions.max().map_or(0, |last| (last - first) as usize / 8 + 1)];
+    for run in runs(positions) {
+        let (mut row, end) = (run.start as usize - first as usize, run.end as usize - first as usize);
+        while row < end {
+            let count = (8 - row % 8).min(end - row);
+            bits[row / 8] |= u8::MAX >> (8 - count) << (row % 8);
+            row += count;
+        }
+    }
+    RoaringBitmap::from_lsb0_bytes(0, &bits)
+}

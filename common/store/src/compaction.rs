@@ -2,7 +2,6 @@
 //!
 //! It works on the manifest alone, which is durable. Versions keep their ids, so later closures need no change.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use quire_model::{Field, FieldId, Period, Result, SystemField, Table, Timestamp, Window};
@@ -13,7 +12,7 @@ use crate::closures::{ClosureList, Gathering};
 use crate::interleave::Interleaving;
 use crate::layout::path_of;
 use crate::segment_writer::SegmentWriter;
-use crate::{Files, Part, Sizes, Snapshot, Staging, TableReader, bitmaps, values};
+use crate::{Files, Part, Side, Sizes, Snapshot, Staging, TableReader, bitmaps, sides};
 
 /// A segment's closure file is rewritten only if that makes it this much larger, so rewrites stay in proportion.
 const FOLD_AT_ONE_IN: u64 = 4;
@@ -23,8 +22,8 @@ pub struct Compaction {
     reader: TableReader,
     /// The table's closure files.
     pub closure_files: Vec<Closures>,
-    /// The fields that each segment is to have a value index for.
-    valued: Vec<Field>,
+    /// What each segment is to have.
+    sides: Vec<Side>,
     now: Timestamp,
 }
 
@@ -42,14 +41,14 @@ pub struct Standing {
 
 impl Compaction {
     /// The definition must be no older than the snapshot, or fields would be lost.
-    pub async fn new(snapshot: &Snapshot, table: &Arc<Table>, valued: Vec<Field>, files: &Files) -> Result<Self> {
+    pub async fn new(snapshot: &Snapshot, table: &Arc<Table>, sides: Vec<Side>, files: &Files) -> Result<Self> {
         let closure_files =
             snapshot.manifest.tables.get(&table.id.0).map(|files| files.closures.clone()).unwrap_or_default();
         Ok(Self {
             table: table.clone(),
             reader: snapshot.open_flushed(table.id, files).await?,
             closure_files,
-            valued,
+            sides,
             now: snapshot.now,
         })
     }
@@ -96,7 +95,7 @@ impl Compaction {
                 let closures = gathered(&lists, &versions);
                 segment.ended_by = is_history.then(|| self.ended_by(&segment, &closures).0);
                 segment.closures = closures.store(staging).await?;
-                values::index(&mut segment, &self.valued, staging).await?;
+                sides::index(&mut segment, &self.sides, sizes, staging).await?;
                 edit.segments.push(segment);
             }
         }
@@ -104,18 +103,17 @@ impl Compaction {
         Ok(edit)
     }
 
-    /// Brings the value indexes of some segments up to date. `None` if all of them are.
-    pub async fn index_values(&self, staging: &mut Staging) -> Result<Option<Edit>> {
-        const AT_ONCE: usize = 16;
-        let wanted: BTreeSet<_> = self.valued.iter().map(|field| &field.id.0).collect();
-        let segments = self.reader.parts.iter().filter_map(|part| part.segment());
-        let stale = segments.filter(|segment| !segment.values.keys().eq(wanted.iter().copied()));
-        let (mut segments, mut removed) = (Vec::from_iter(stale.take(AT_ONCE).cloned()), Vec::new());
-        for segment in &mut segments {
-            values::index(segment, &self.valued, staging).await?;
-            removed.push(path_of(&segment.rows).into());
-        }
-        Ok((!segments.is_empty()).then(|| Edit { table: self.table.id.0, removed, segments, closures: Vec::new() }))
+    /// Brings the side files of one segment up to date. `None` if those of all are.
+    pub async fn index_next(&self, sizes: Sizes, staging: &mut Staging) -> Result<Option<Edit>> {
+        // The present first, and the newest first.
+        let segments = self.reader.parts.iter().rev().filter_map(|part| part.segment());
+        let stale = segments.filter(|segment| !sides::are_current(segment, &self.sides, &self.reader.files));
+        let Some(mut segment) = stale.min_by_key(|segment| segment.ended_by.is_some()).cloned() else {
+            return Ok(None);
+        };
+        sides::index(&mut segment, &self.sides, sizes, staging).await?;
+        let removed = vec![path_of(&segment.rows).into()];
+        Ok(Some(Edit { table: self.table.id.0, removed, segments: vec![segment], closures: Vec::new() }))
     }
 
     async fn own_closures(&self, segment: &Segment) -> Result<Option<Arc<ClosureList>>> {

@@ -1,12 +1,15 @@
 //! Reading files through the cache, and writing new ones.
 
+use std::collections::HashSet;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
+use parking_lot::RwLock;
 use quire_cache::Cache;
+use quire_model::envelope::{Format, HEAD_BYTES};
 use quire_model::{BranchId, Code, Epoch, Error, Result};
 use quire_proto::{File, Refusal};
 
@@ -21,15 +24,50 @@ pub struct Files {
     /// How many bytes this node has stored since it started.
     pub stored_bytes: Arc<AtomicU64>,
     pub cache: Arc<Cache>,
+    /// The paths of side files that could not be read. The indexer builds them again.
+    damaged: Arc<RwLock<HashSet<String>>>,
 }
 
 impl Files {
     pub fn new(objects: Arc<dyn Objects>, cache_bytes: usize) -> Self {
-        Self { objects, pins: Pins::default(), stored_bytes: Arc::default(), cache: Arc::new(Cache::new(cache_bytes)) }
+        Self {
+            objects,
+            pins: Pins::default(),
+            stored_bytes: Arc::default(),
+            damaged: Arc::default(),
+            cache: Arc::new(Cache::new(cache_bytes)),
+        }
     }
 
     pub(crate) async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes> {
         self.cache.read(file, range, |range| self.objects.get(&file.path, range)).await
+    }
+
+    /// The directory of a file that has one, and where its body starts.
+    pub(crate) async fn read_directory(&self, file: &File, format: Format) -> Result<(Bytes, u64)> {
+        let place = format.locate_directory(&self.read(file, 0..HEAD_BYTES as u64).await?, &file.path)?;
+        Ok((self.read(file, place.clone()).await?, place.end))
+    }
+
+    /// What was read from a side file, or `None` if that is damaged.
+    pub(crate) fn unless_damaged<T>(&self, file: &File, outcome: Result<T>) -> Result<Option<T>> {
+        match outcome {
+            Err(cause) if cause.code == Code::Damaged => {
+                tracing::warn!(%cause, "an index is done without until it has been built again");
+                self.damaged.write().insert(file.path.clone());
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    pub(crate) fn is_damaged(&self, file: &File) -> bool {
+        self.damaged.read().contains(&file.path)
+    }
+
+    /// It only rises.
+    pub fn damaged_count(&self) -> usize {
+        self.damaged.read().len()
     }
 
     pub(crate) async fn read_whole(&self, file: &File) -> Result<Bytes> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use quire_index::Keys;
-use quire_index::key_index::{self, Block, Directory, HEAD_BYTES};
+use quire_index::key_index::{self, Block, Directory};
 use quire_model::Result;
 use quire_proto::File;
 
@@ -29,8 +29,7 @@ impl KeyIndex {
 
     pub async fn of_file(files: &Files, file: &File) -> Result<Arc<Self>> {
         let open = async || {
-            let place = Directory::locate(&files.read(file, 0..HEAD_BYTES as u64).await?, &file.path)?;
-            let directory = Directory::decode(&files.read(file, place).await?, &file.path)?;
+            let directory = Directory::decode(&files.read_directory(file, key_index::FORMAT).await?.0, &file.path)?;
             let index = Self { directory, bytes: IndexBytes::File(file.clone()) };
             let bytes = index.memory_bytes();
             Ok((index, bytes))

@@ -17,7 +17,7 @@ pub fn origin(path: &str) -> Option<(BranchId, Epoch)> {
 
 /// A segment's rows, and then its side files.
 pub fn files_of(segment: &Segment) -> impl Iterator<Item = &File> {
-    written_files_of(segment).chain(segment.values.values())
+    written_files_of(segment).chain(segment.sides.values().flat_map(|side| &side.files))
 }
 
 /// Those that come of writing the table. The indexer adds the others to any segment, shared or not.

@@ -2,11 +2,14 @@
 //!
 //! Both kinds answer the same questions, so nothing above this crate tells them apart.
 
+use std::any::Any;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use futures::TryStreamExt;
+use parking_lot::Mutex;
 use quire_index::Keys;
 use quire_model::{Field, FieldId, Result, ipc, refuse};
 use quire_proto::{Change, File, KeyFile, Segment, Stamp, TimeBounds, segment};
@@ -31,9 +34,12 @@ pub struct Part {
 
 #[derive(Clone)]
 pub(crate) enum Body {
-    Tail { rows: RecordBatch, ids: Vec<FieldId>, keys: Arc<KeyIndex> },
+    Tail { rows: RecordBatch, ids: Vec<FieldId>, keys: Arc<KeyIndex>, made: Arc<Made> },
     Segment { rows: Arc<File>, stored: Arc<Segment>, _pins: Vec<Arc<Pin>> },
 }
+
+/// What has been computed from a piece of the tail, by name.
+type Made = Mutex<HashMap<String, Arc<dyn Any + Send + Sync>>>;
 
 /// Refuses a change whose rows could not be read back. Once in the WAL, it would stop every reader.
 pub fn check_rows(change: &Change, pins: &Pins) -> Result<()> {
@@ -58,7 +64,14 @@ impl Part {
         timeline::include(&mut bounds, &rows, &ids);
         let keys = Arc::new(KeyIndex::in_memory(&Keys::of(&rows::columns(&rows, &ids, &key_fields)?)?));
         let (row_count, versions) = (rows.num_rows() as u32, Arc::new(Versions::new(versions)));
-        Ok(Self { row_count, versions, stamp: None, key_fields, bounds, body: Body::Tail { rows, ids, keys } })
+        Ok(Self {
+            row_count,
+            versions,
+            stamp: None,
+            key_fields,
+            bounds,
+            body: Body::Tail { rows, ids, keys, made: Arc::default() },
+        })
     }
 
     /// Rows that are only to be judged, and so need no ids and no key index.
@@ -170,7 +183,7 @@ impl Part {
         }
         // A definition that is tried and refused leaves its field's id free for another.
         let identity: Vec<_> = fields.iter().map(|field| (field.id, &field.ty, &field.backfill)).collect();
-        self.derived(files, format!("index{identity:?}"), async || {
+        self.of_rows(files, format!("index{identity:?}"), async || {
             let mut batches = self.read(files, fields.into(), bitmaps::positions(0..self.row_count)).await?;
             let mut keys = Keys::default();
             while let Some(batch) = batches.try_next().await? {
@@ -193,6 +206,21 @@ impl Part {
             None => Ok(Arc::new(compute().await?.0)),
             Some(key) => files.cache.decoded(key, compute).await,
         }
+    }
+
+    /// As [`Part::derived`], for what needs neither ids nor stamps. A piece of the tail then keeps it too.
+    pub(crate) async fn of_rows<T, F>(&self, files: &Files, what: String, compute: impl FnOnce() -> F) -> Result<Arc<T>>
+    where
+        T: Send + Sync + 'static,
+        F: Future<Output = Result<(T, usize)>>,
+    {
+        let Body::Tail { made, .. } = &self.body else { return self.derived(files, what, compute).await };
+        if let Some(known) = made.lock().get(&what).and_then(|known| known.clone().downcast().ok()) {
+            return Ok(known);
+        }
+        let computed = Arc::new(compute().await?.0);
+        made.lock().insert(what, computed.clone());
+        Ok(computed)
     }
 
     pub(crate) fn cache_key(&self, what: impl std::fmt::Display) -> Option<String> {

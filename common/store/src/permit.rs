@@ -74,17 +74,17 @@ impl Condition {
         }
     }
 
-    fn is_indexed_in(&self, part: &Part) -> bool {
+    fn is_indexed_in(&self, files: &Files, part: &Part) -> bool {
         match self {
-            Self::All(members) | Self::Any(members) => members.iter().all(|member| member.is_indexed_in(part)),
-            Self::Not(inner) => inner.is_indexed_in(part),
-            Self::Among(field, _) => part.value_file(field).is_some(),
+            Self::All(members) | Self::Any(members) => members.iter().all(|member| member.is_indexed_in(files, part)),
+            Self::Not(inner) => inner.is_indexed_in(files, part),
+            Self::Among(field, _) => part.value_file(files, field).is_some(),
             Self::Test(..) => false,
         }
     }
 
     /// Those of the positions that pass. Each member looks only at what the earlier ones left open.
-    fn passing<'a>(
+    pub(crate) fn passing<'a>(
         &'a self,
         files: &'a Files,
         part: &'a Arc<Part>,
@@ -171,7 +171,7 @@ impl Permit {
             return Ok(positions & permitted.as_ref());
         }
         // A read by key must not pay for reading a whole segment.
-        if !self.is_lasting || (part.are_few(&positions) && !self.condition.is_indexed_in(part)) {
+        if !self.is_lasting || (part.are_few(&positions) && !self.condition.is_indexed_in(files, part)) {
             return self.condition.passing(files, part, positions).await;
         }
         let permitted = self.condition.passing(files, part, bitmaps::positions(0..part.row_count)).await?;

@@ -34,6 +34,8 @@ pub struct Sizes {
     pub segment_bytes: usize,
     /// Row groups being encoded at once.
     pub encoders: usize,
+    /// The most memory that building one graph takes. A segment that would need more gets several.
+    pub graph_bytes: usize,
 }
 
 impl Sizes {
@@ -47,6 +49,7 @@ impl Sizes {
             group_bytes,
             segment_rows: 1 << 20,
             segment_bytes: (memory_bytes / 20).clamp(4 << 20, 128 << 20),
+            graph_bytes: (memory_bytes / 5).min(2 << 30),
             encoders: (memory_bytes / 16 / group_bytes).clamp(1, cores),
         }
     }

@@ -1,21 +1,32 @@
 //! What is known of a field's values without reading the rows: a segment's value indexes, and its statistics.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use arrow::array::AsArray;
-use futures::TryStreamExt;
-use quire_index::value_index;
-use quire_model::{Code, Field, Result, SystemField};
-use quire_proto::{File, Segment};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use quire_index::value_index::{self, Span};
+use quire_model::{Field, Result, SystemField};
+use quire_proto::File;
 use roaring::RoaringBitmap;
 
 use crate::key_cursor::{KeyCursor, KeyIndex};
-use crate::{Files, Part, Staging, bitmaps, rows};
+use crate::{Files, Part, Side, rows};
+
+/// A look-up that meets more values than one in this many rows is dearer than a scan.
+const ROWS_A_VALUE: u32 = 32;
+
+/// Which keys of value indexes the rows that pass a filter can have.
+pub enum Lookup {
+    All(Vec<Lookup>),
+    Any(Vec<Lookup>),
+    /// The spans are in order, and apart.
+    Within(Field, Vec<Span>),
+}
 
 impl Part {
-    pub(crate) fn value_file(&self, field: &Field) -> Option<&File> {
-        self.segment()?.values.get(&field.id.0)
+    pub(crate) fn value_file(&self, files: &Files, field: &Field) -> Option<&File> {
+        self.side_file(&Side::Values(field.clone()), files)
     }
 
     /// The positions at which the field has one of the keys. `None` if no sound index tells.
@@ -25,14 +36,38 @@ impl Part {
         field: &Field,
         keys: &HashSet<Vec<u8>>,
     ) -> Result<Option<RoaringBitmap>> {
-        let Some(file) = self.value_file(field) else { return Ok(None) };
-        match look_up(files, file, keys).await {
-            Err(cause) if cause.code == Code::Damaged => {
-                tracing::warn!(%cause, "rows are judged without their value index");
-                Ok(None)
+        let Some(file) = self.value_file(files, field) else { return Ok(None) };
+        let mut spans = Vec::from_iter(keys.iter().map(|key| [key.clone(), key.clone()]));
+        spans.sort_unstable();
+        Ok(files.unless_damaged(file, look_up(files, file, &spans, usize::MAX).await)?.flatten())
+    }
+
+    /// Positions among which are all that pass. `None` for every position.
+    pub(crate) fn looked_up<'a>(
+        &'a self,
+        files: &'a Files,
+        lookup: &'a Lookup,
+    ) -> BoxFuture<'a, Result<Option<RoaringBitmap>>> {
+        let found = async move {
+            let mut found = Vec::new();
+            match lookup {
+                Lookup::Within(field, spans) => {
+                    let Some(file) = self.value_file(files, field) else { return Ok(None) };
+                    let most_values = spans.len() + (self.row_count / ROWS_A_VALUE).max(64) as usize;
+                    return Ok(files.unless_damaged(file, look_up(files, file, spans, most_values).await)?.flatten());
+                }
+                Lookup::All(members) | Lookup::Any(members) => {
+                    for member in members {
+                        found.push(self.looked_up(files, member).await?);
+                    }
+                }
             }
-            found => found.map(Some),
-        }
+            Ok(match lookup {
+                Lookup::All(_) => found.into_iter().flatten().reduce(|a, b| a & b),
+                _ => found.into_iter().try_fold(RoaringBitmap::new(), |all, some| Some(all | some?)),
+            })
+        };
+        found.boxed()
     }
 
     /// Whether this is a segment whose every row is known to have this value of a stamp that is text.
@@ -52,41 +87,33 @@ impl Part {
     }
 }
 
-async fn look_up(files: &Files, file: &File, keys: &HashSet<Vec<u8>>) -> Result<RoaringBitmap> {
-    let (mut cursor, mut keys) = (KeyCursor::new(KeyIndex::of_file(files, file).await?), Vec::from_iter(keys));
-    keys.sort_unstable();
-    // A bit for each position, since a union of many sparse bitmaps copies each container again and again.
-    let mut bits = Vec::new();
-    for key in keys {
-        if !cursor.seek(files, key).await? {
+/// `None` if the spans hold more than `most_values`.
+async fn look_up(files: &Files, file: &File, spans: &[Span], most_values: usize) -> Result<Option<RoaringBitmap>> {
+    let (mut cursor, mut places) = (KeyCursor::new(KeyIndex::of_file(files, file).await?), Vec::new());
+    for [low, high] in spans {
+        let mut stands = cursor.seek(files, low).await?;
+        while stands && cursor.at.key <= *high {
+            places.push(value_index::locate_length(&cursor.index.directory, cursor.at.position));
+            if places.len() > most_values {
+                return Ok(None);
+            }
+            stands = cursor.step(files).await?;
+        }
+        if !stands {
             break;
         }
-        if cursor.at.key == *key {
-            let length = value_index::locate_length(&cursor.index.directory, cursor.at.position);
-            let place = value_index::locate_bitmap(length.clone(), &files.read(file, length).await?);
-            let positions = value_index::decode_bitmap(&files.read(file, place).await?, &file.path)?;
-            bits.resize(bits.len().max(positions.max().unwrap_or(0) as usize / 8 + 1), 0u8);
-            positions.iter().for_each(|position| bits[position as usize / 8] |= 1 << (position % 8));
+    }
+    // A bit for each position, since a union of many sparse bitmaps copies each container again and again.
+    let (mut bits, is_one) = (Vec::new(), places.len() == 1);
+    for length in places {
+        let place = value_index::locate_bitmap(length.clone(), &files.read(file, length).await?);
+        let positions = value_index::decode_bitmap(&files.read(file, place).await?, &file.path)?;
+        if is_one {
+            return Ok(Some(positions));
         }
+        bits.resize(bits.len().max(positions.max().unwrap_or(0) as usize / 8 + 1), 0u8);
+        positions.iter().for_each(|position| bits[position as usize / 8] |= 1 << (position % 8));
         tokio::task::coop::consume_budget().await;
     }
-    Ok(RoaringBitmap::from_lsb0_bytes(0, &bits))
-}
-
-/// Gives the segment a value index for each of these fields, and for no other.
-pub(crate) async fn index(segment: &mut Segment, fields: &[Field], staging: &mut Staging) -> Result<()> {
-    let part = Arc::new(Part::of_segment(segment, &staging.files.pins)?);
-    segment.values.retain(|id, _| fields.iter().any(|field| field.id.0 == *id));
-    for field in fields.iter().filter(|field| part.value_file(field).is_none()) {
-        let all = bitmaps::positions(0..part.row_count);
-        let mut batches = part.read(&staging.files, [field.clone()].into(), all).await?;
-        let mut builder = value_index::Builder::default();
-        while let Some(batch) = batches.try_next().await? {
-            builder.push(batch.column(0))?;
-            tokio::task::yield_now().await;
-        }
-        let built = tokio::task::spawn_blocking(|| builder.finish()).await.map_err(std::io::Error::from)??;
-        segment.values.insert(field.id.0, staging.put("values", built).await?);
-    }
-    Ok(())
+    Ok(Some(RoaringBitmap::from_lsb0_bytes(0, &bits)))
 }

@@ -1,5 +1,6 @@
 //! Turns a definition into a change of the catalog, after checking it against the catalog and the rows.
 
+mod analyzer;
 mod branch;
 mod principals;
 mod rules;
@@ -111,6 +112,8 @@ async fn change_for(scope: &Scope, definition: &Definition) -> Result<Proposal> 
     let catalog = &scope.catalog;
     match definition {
         Definition::Govern(change) => govern(scope, change).await,
+        Definition::Analyzer { name, filters, if_not_exists } => analyzer::define(scope, name, filters, *if_not_exists),
+        Definition::DropAnalyzer { name, if_exists } => analyzer::drop(scope, name, *if_exists),
         Definition::Container { level, name, if_not_exists } => {
             let (parent, id) = (parent_of(scope, *level)?, catalog.next_id);
             if catalog.child(*level, parent, name).is_ok() {

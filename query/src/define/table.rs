@@ -10,7 +10,8 @@ use futures::TryStreamExt;
 use quire_model::convert::{Written, convert, json};
 use quire_model::names::{self, shown, suggestion};
 use quire_model::{Field, FieldId, Period, Result, Table, TableId, Timestamp, Type, Window, ipc, refuse};
-use quire_proto::{Check, Index};
+use quire_proto::entry::Kind;
+use quire_proto::{Check, Entry, Index};
 use quire_store::{TableReader, check_unique, key_text};
 
 use crate::Scope;
@@ -89,7 +90,17 @@ impl Editor<'_> {
     async fn apply(&mut self, alteration: &Alteration) -> Result<()> {
         match alteration {
             Alteration::AddField { field, if_not_exists: true, .. } if self.table.find(&field.name).is_some() => {}
+            // `DEFINE FIELD` gives a field that exists its analyzer.
+            Alteration::AddField { field: field @ Field { analyzer: Some(analyzer), .. }, constraints, .. }
+                if constraints.is_empty()
+                    && !field.not_null
+                    && field.default.is_none()
+                    && self.table.find(&field.name).is_some_and(|old| old.ty == field.ty) =>
+            {
+                self.set_analyzer(&field.name, Some(&analyzer.name))?;
+            }
             Alteration::AddField { field, .. } => self.add_field(field).await?,
+            Alteration::SetAnalyzer { field, analyzer } => self.set_analyzer(field, analyzer.as_deref())?,
             Alteration::DropField { name, if_exists: true } if self.table.find(name).is_none() => {}
             Alteration::DropField { name, .. } => self.drop_field(name)?,
             Alteration::RenameField { from, to } => self.rename_field(from, to)?,
@@ -172,7 +183,44 @@ impl Editor<'_> {
         }
         let backfill = backfill.filter(|_| !differs_by_row && !self.is_new());
         self.table.add_field(Field { backfill, not_null: false, ..field.clone() })?;
+        if let Some(analyzer) = &field.analyzer {
+            self.set_analyzer(&field.name, Some(&analyzer.name))?;
+        }
         if field.not_null { self.set_not_null(&field.name, true).await } else { Ok(()) }
+    }
+
+    fn set_analyzer(&mut self, name: &str, analyzer: Option<&str>) -> Result<()> {
+        let (scope, id) = (self.scope, self.field(name)?.id);
+        let has_it = |entry: &Entry| {
+            entry.id == self.table.id.0
+                && matches!(&entry.kind, Some(Kind::Table(copy)) if copy.fields.iter().any(|field| field.id == id.0))
+        };
+        let rules = scope.catalog.all_rules().flat_map(|(_, rules)| rules.all()).map(|(_, rule)| &rule.stored);
+        let rules =
+            rules.filter(|rule| rule.table.iter().chain(&rule.reads).any(has_it)).map(|rule| (&rule.name, &rule.text));
+        let checks = self
+            .table
+            .checks
+            .iter()
+            .filter(|check| check.fields.contains(&id.0))
+            .map(|check| (&check.name, &check.condition));
+        if let Some((user, _)) = checks.chain(rules).find(|(_, text)| text.contains(" MATCHES ")) {
+            refuse!(
+                DependedOn,
+                "the check or rule {} may depend on the analyzer of field {}; drop it first",
+                shown(user),
+                shown(name)
+            );
+        }
+        let field = self.field(name)?;
+        if field.ty != Type::String {
+            refuse!(TypeMismatch, "field {} has type {}, and only a string takes an analyzer", shown(name), field.ty);
+        }
+        field.analyzer = analyzer
+            .map(|name| scope.catalog.analyzer(scope.database, name))
+            .transpose()?
+            .map(|(_, analyzer)| analyzer.clone());
+        Ok(())
     }
 
     fn drop_field(&mut self, name: &str) -> Result<()> {
@@ -276,9 +324,24 @@ impl Editor<'_> {
         Ok(())
     }
 
+    fn searched_field(&self, names: &[String], wanted: &str, fits: fn(&Type) -> bool) -> Result<Vec<FieldId>> {
+        let [name] = names else { refuse!(BadDefinition, "a SEARCH or VECTOR index has one field") };
+        let field = self.table.field(name)?;
+        if !fits(&field.ty) {
+            refuse!(TypeMismatch, "field {} has type {}, and this index needs a {wanted}", shown(name), field.ty);
+        }
+        Ok(vec![field.id])
+    }
+
     async fn add_index(&mut self, name: Option<&str>, names: &[String], kind: IndexKind) -> Result<()> {
-        let ids = self.table.ordered_fields(names)?;
-        let (primary, unique) = (kind == IndexKind::Primary, kind != IndexKind::Plain);
+        let (ids, method) = match kind {
+            IndexKind::Text => (self.searched_field(names, "string", |ty| *ty == Type::String)?, Table::SEARCH),
+            IndexKind::Vector(metric) => {
+                (self.searched_field(names, "vector", |ty| matches!(ty, Type::Vector(_)))?, metric.word())
+            }
+            _ => (self.table.ordered_fields(names)?, ""),
+        };
+        let (primary, unique) = (kind == IndexKind::Primary, matches!(kind, IndexKind::Primary | IndexKind::Unique));
         if primary {
             let has_declared_key = !self.table.fields_with(&self.table.key).any(Field::is_generated_key);
             if has_declared_key || self.table.indexes.iter().any(|index| index.primary) {
@@ -297,7 +360,14 @@ impl Editor<'_> {
         if unique {
             check_unique(&self.rows, &fields, self.window()).await?;
         }
-        self.table.indexes.push(Index { name, fields: FieldId::stored(&ids), unique, primary, since: self.since() });
+        self.table.indexes.push(Index {
+            name,
+            fields: FieldId::stored(&ids),
+            unique,
+            primary,
+            since: self.since(),
+            method: method.into(),
+        });
         Ok(())
     }
 }

@@ -102,6 +102,9 @@ pub(super) fn type_of(expr: &Expr, schema: &DFSchema) -> DataType {
 
 fn function(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
     let Expr::ScalarFunction(mut call) = expr else { return Ok(expr) };
+    if crate::search::Call::of(&call).is_some() {
+        return crate::search::conform(call, schema).map_err(carried);
+    }
     if let Some(constant) = call.func.inner().downcast_ref::<Constant>() {
         return Ok(lit(constant.value.clone()));
     }

@@ -44,6 +44,10 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
         "current_purpose" => ScalarValue::Utf8(scope.settings.purpose.clone()),
         "user_attr" => ScalarValue::Utf8(None),
         "user_attrs" => texts(&[]),
+        _ if let Some(function) = crate::search::function(name) => {
+            scope.notes.searches();
+            return Some(function);
+        }
         "gen_random_uuid" => return named(scope, "uuid"),
         _ => {
             return match name.strip_prefix(CAST_PREFIX) {
@@ -115,7 +119,7 @@ impl ScalarUDFImpl for Constant {
 
 /// A cast, by the same rules as an insert.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Cast {
+pub(crate) struct Cast {
     name: String,
     pub to: Type,
     signature: Signature,
@@ -211,7 +215,7 @@ impl ScalarUDFImpl for Checked {
 }
 
 /// Calls a kernel with each argument as an array, and whether that stands for one value. Scalars give a scalar.
-fn on_arrays(
+pub(crate) fn on_arrays(
     arguments: &[ColumnarValue],
     kernel: impl FnOnce(&[(ArrayRef, bool)]) -> Result<ArrayRef>,
 ) -> Planned<ColumnarValue> {

@@ -15,6 +15,7 @@ mod spellings;
 mod times;
 mod yielding;
 
+use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -31,6 +32,7 @@ use datafusion::physical_plan::{PhysicalExpr, execute_stream};
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
 pub(crate) use expressions::folded;
+pub(crate) use functions::{Cast, on_arrays};
 use futures::{StreamExt, TryStreamExt};
 pub(crate) use kernels::FOUND_IN;
 pub(crate) use output_names::name_items;
@@ -91,9 +93,27 @@ fn analyzed(scope: &Scope, plan: LogicalPlan) -> Result<LogicalPlan> {
     state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {}).refused()
 }
 
-/// The plan's rows, in the engine's own types. Nothing runs until the stream is read.
+/// The plan's rows, in the engine's own types. But for its searches, nothing runs until the stream is read.
 pub(crate) async fn run(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
-    let physical = scope.engine.state.create_physical_plan(plan).await.refused()?;
+    match scope.notes.has_search() {
+        true => execute(scope, &crate::search::settle(scope, plan.clone()).await?).await,
+        false => execute(scope, plan).await,
+    }
+}
+
+/// For a plan whose searches are settled.
+pub(crate) async fn execute(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
+    let mut state = Cow::Borrowed(&scope.engine.state);
+    // A filter that is made while the plan runs shows rows in the order in which they are stored.
+    if matches!(plan, LogicalPlan::Analyze(_)) && !scope.is_admin {
+        state
+            .to_mut()
+            .config_mut()
+            .options_mut()
+            .set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false")
+            .refused()?;
+    }
+    let physical = state.create_physical_plan(plan).await.refused()?;
     let (schema, task) = (physical.schema(), scope.engine.state.task_ctx());
     let batches = futures::stream::once(async { execute_stream(physical, task) }).try_flatten();
     Ok(Rows { schema, batches: batches.map_err(|cause| refusal(&cause)).boxed() })
@@ -178,7 +198,8 @@ impl<'a> Planner<'a> {
         if has_subquery(&expression) {
             refuse!(NotSupported, "a default or a check cannot hold a subquery");
         }
-        let expression = self.conformed(expression, schema)?;
+        // Some functions, such as `coalesce`, exist only until they are folded.
+        let expression = folded(self.conformed(expression, schema)?, schema).refused()?;
         Ok(Formula(self.scope.engine.state.create_physical_expr(expression, schema).refused()?))
     }
 

@@ -72,7 +72,10 @@ fn implied_name(expr: &Expr) -> String {
     let word = match expr {
         Expr::Identifier(name) => return name_of(name),
         Expr::CompoundIdentifier(path) => return path.last().map(name_of).unwrap_or_default(),
-        Expr::Function(function) => return name_parts(&function.name).pop().unwrap_or_default(),
+        Expr::Function(function) => {
+            let name = name_parts(&function.name).pop().unwrap_or_default();
+            return name.rsplit("::").next().unwrap_or_default().into();
+        }
         Expr::Nested(inner) | Expr::Cast { expr: inner, .. } => return implied_name(inner),
         Expr::Case { .. } => "case",
         Expr::Exists { .. } => "exists",

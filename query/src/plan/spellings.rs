@@ -12,7 +12,7 @@ use quire_model::{Code, Error, Result, Type, refuse};
 
 use super::functions::{CAST_PREFIX, exact_decimal};
 use super::kernels;
-use crate::syntax::identifier;
+use crate::syntax::{OPERATORS, identifier};
 
 /// Some spellings repeat their operands, so nesting them multiplies the tree.
 const MAX_COPIED_NODES: usize = 100_000;
@@ -60,6 +60,10 @@ fn taken(expr: &mut Expr) -> Expr {
 
 /// `None` for a type such as `interval`, which only an expression can have. Those stay DataFusion's.
 fn own_type(written: &ast::DataType) -> Result<Option<Type>> {
+    // With no dimensions it is a list, which becomes a vector where it meets one.
+    if written.to_string().eq_ignore_ascii_case("vector") {
+        return Ok(Some(Type::List(Type::Float.into())));
+    }
     match Type::parse(&written.to_string()) {
         Err(Error { code: Code::NotSupported, .. }) => Ok(None),
         found => found.map(Some),
@@ -118,6 +122,11 @@ pub(super) fn respell(expr: &mut Expr, copies: &mut Copies) -> Result<()> {
         }
         Expr::BinaryOp { left, op: BinaryOperator::PGOverlap, right } => {
             *expr = call("array_has_any", vec![taken(left), taken(right)]);
+        }
+        Expr::BinaryOp { left, op: BinaryOperator::Custom(written), right }
+            if let Some((_, function)) = OPERATORS.iter().find(|(operator, _)| operator == written) =>
+        {
+            *expr = call(function, vec![taken(left), taken(right)]);
         }
         // To DataFusion `^` is exclusive or.
         Expr::BinaryOp { left, op: BinaryOperator::PGExp, right } => {

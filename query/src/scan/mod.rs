@@ -1,13 +1,15 @@
 //! A table as DataFusion sees it. Rows come only from [`quire_store::Allowed`]; filters merely spare reading some.
 
 mod keys;
+mod lookup;
+mod paths;
 mod pruning;
+mod searched;
 mod source;
 mod veil;
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::datatypes::{Schema, SchemaRef};
@@ -18,26 +20,31 @@ use datafusion::datasource::source::DataSourceExec;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
-use quire_model::{Field, Period, Result, SystemField, Table, internal};
+use quire_model::{Field, Period, Result, SystemField, Table, Window};
 use quire_proto::Right;
+use quire_store::TableReader;
+use roaring::RoaringTreemap;
 
-use self::pruning::{Bounds, Pruner};
-use self::source::{Piece, Source};
-use self::veil::Veil;
 use crate::Scope;
 use crate::errors::carried;
+use crate::govern::Sight;
 use crate::plan::{Formula, has_subquery};
 use crate::reads::Filter;
 use crate::when::When;
 
+#[derive(Clone)]
 pub(crate) struct TableScan {
-    scope: Scope,
+    pub scope: Scope,
     table: Arc<Table>,
     fields: Vec<Field>,
     schema: SchemaRef,
     when: When,
     /// Whose policies a row must pass.
     commands: Vec<Right>,
+    /// The versions that a search has found, if no other can be in the result.
+    pub chosen: Option<Arc<RoaringTreemap>>,
+    /// The indexes and methods that searches have used.
+    pub paths: BTreeSet<String>,
 }
 
 /// The table's visible fields, then the hidden ones among `hidden`.
@@ -80,7 +87,16 @@ impl TableScan {
                 field.not_null_since == 0 || (when == When::default() && field.not_null_since <= scope.now.0)
         });
         let schema = Arc::new(Schema::new(fields.iter().map(Field::arrow).collect::<Vec<_>>()));
-        Self { scope: scope.clone(), table: table.clone(), fields, schema, when, commands }
+        Self {
+            scope: scope.clone(),
+            table: table.clone(),
+            fields,
+            schema,
+            when,
+            commands,
+            chosen: None,
+            paths: BTreeSet::new(),
+        }
     }
 
     /// Where the key's fields are among the columns, if no two rows can share them.
@@ -114,66 +130,11 @@ impl TableScan {
         Some(Filter { permit: None, fields, condition: Some(Formula(condition)) })
     }
 
-    async fn source(&self, session: &dyn Session, wanted: Arc<[Field]>, filters: &[Expr]) -> Result<Source> {
+    /// The table as the caller sees it.
+    async fn open(&self) -> Result<(TableReader, Window, Sight)> {
         let (scope, sight) = (&self.scope, self.scope.sight(&self.table, &self.commands).await?);
         let (window, snapshot) = self.when.resolve(scope).await?;
-        let reader = snapshot.open(self.table.id, &scope.engine.files).await?.under(sight.permit.clone());
-        let key_fields: Vec<_> = self.table.fields_with(&self.table.key).cloned().collect();
-        let keys = keys::named_by(filters, &key_fields);
-        let keys = keys.as_ref().map(|keys| keys.sorted());
-        scope.notes.used(keys.is_some());
-        let is_key = |name: &str| key_fields.iter().any(|field| field.name == name);
-        let is_narrower = scope.is_in_transaction
-            && filters.iter().flat_map(Expr::column_refs).any(|column| !is_key(&column.name))
-            && scope.reads.has_room_for_filter(self.table.id);
-        match &keys {
-            _ if !self.when.is_open() || internal::with_id(self.table.id).is_some() => {}
-            Some(keys) if !is_narrower => scope.reads.looked_up(&self.table, &key_fields, keys),
-            _ if !scope.is_in_transaction => scope.reads.scanned(self.table.id, None),
-            _ => {
-                let filter =
-                    self.lasting(session, filters).or_else(|| sight.permit.as_ref().map(|_| Filter::default()));
-                scope
-                    .reads
-                    .scanned(self.table.id, filter.map(|filter| Filter { permit: sight.permit.clone(), ..filter }));
-            }
-        }
-        // Skipping rows by statistics must not show, so a caller under rules skips only by what is then applied exactly.
-        let veil = sight.permit.is_some().then(|| {
-            let plain = filters.iter().filter(|filter| keys.is_none() && !self.reads_masked(filter));
-            Veil::new(session, plain, &wanted, sight.masks.clone())
-        });
-        let (veil, mut bounds, mut pieces) = (veil.transpose()?, Bounds::new(&wanted), Vec::new());
-        let path = if let Some(keys) = keys {
-            pieces.extend(reader.find(&key_fields, &keys, window).await?.into_iter().map(Piece::kept));
-            "key index".to_owned()
-        } else {
-            let filters = veil.as_ref().map_or(filters, |veil| &veil.filters);
-            let (pruner, mut groups, mut skipped) = (Pruner::new(session, filters, &self.schema, &self.fields), 0, 0);
-            for part in reader.parts.iter().filter(|part| part.may_show(window)) {
-                let Some(footer) = part.footer(&reader.files).await? else {
-                    pieces.push(Piece::kept(reader.allowed(part, window).await?));
-                    continue;
-                };
-                let kept = pruner.kept_groups(&footer);
-                (groups, skipped) = (groups + footer.groups.len(), skipped + footer.groups.len() - kept.len());
-                if veil.is_some() {
-                    let allowed = reader.allowed(part, window).await?;
-                    let piece = |(group, rows): (usize, &Range<u32>)| Piece {
-                        rows: allowed.within(rows.clone()),
-                        is_kept: kept.contains(&group),
-                    };
-                    pieces.extend(footer.groups.iter().enumerate().map(piece));
-                } else if !kept.is_empty() {
-                    let allowed = reader.allowed(part, window).await?;
-                    pieces.extend(kept.iter().map(|group| Piece::kept(allowed.within(footer.groups[*group].clone()))));
-                    bounds.include(&footer, &kept);
-                }
-            }
-            if veil.is_some() { "scan".to_owned() } else { format!("scan, skipping {skipped} of {groups} row groups") }
-        };
-        let description = format!("table={}, via {path}", self.table.name);
-        Ok(Source::new(description, wanted, pieces, window, bounds, veil, session.config().target_partitions()))
+        Ok((snapshot.open(self.table.id, &scope.engine.files).await?.under(sight.permit.clone()), window, sight))
     }
 }
 
@@ -194,7 +155,8 @@ impl TableProvider for TableScan {
     }
 
     fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Planned<Vec<TableProviderFilterPushDown>> {
-        Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()])
+        use TableProviderFilterPushDown::{Exact, Inexact};
+        Ok(filters.iter().map(|filter| if self.as_match(filter).is_some() { Exact } else { Inexact }).collect())
     }
 
     async fn scan(

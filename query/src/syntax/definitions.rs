@@ -3,20 +3,22 @@
 use datafusion::sql::sqlparser::ast::{ColumnOption, DataType, Expr, GeneratedAs};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
+use quire_index::vector::Metric;
 use quire_model::catalog::Level;
 use quire_model::names::{shown, suggestion};
-use quire_model::{Field, FieldId, Result, Type, refuse};
+use quire_model::{Field, FieldId, Result, Type, error, refuse};
+use quire_proto::Analyzer;
 
 use super::tokens::{is_word, offsets};
 use super::{
     Alteration, Definition, Fill, IfExists, IndexKind, Making, Statement, bracketed, expect, governance, list,
-    next_name, next_table, stored_expression, take, text_to_store,
+    next_name, next_table, search, stored_expression, take, text_to_store,
 };
 use crate::errors::Refused;
 
-const KINDS: [&str; 8] = ["namespace", "database", "branch", "table", "collection", "field", "view", "index"];
-const OTHER_KINDS: [&str; 21] = [
-    "analyzer",
+const KINDS: [&str; 9] =
+    ["namespace", "database", "branch", "table", "collection", "field", "view", "index", "analyzer"];
+const OTHER_KINDS: [&str; 20] = [
     "topic",
     "consumer",
     "kafka",
@@ -111,6 +113,9 @@ pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
             Definition::Govern(governance::define(parser, kind, if replaces { IfExists::Replace } else { if_exists })?)
         }
         "index" => index(parser, is_unique, if_not_exists)?,
+        "analyzer" => {
+            Definition::Analyzer { name: next_name(parser)?, filters: search::filters(parser)?, if_not_exists }
+        }
         container => Definition::Container { level: level(container), name: next_name(parser)?, if_not_exists },
     }))
 }
@@ -132,10 +137,21 @@ fn index(parser: &mut Parser, is_unique: bool, if_not_exists: bool) -> Result<De
         refuse!(NotSupported, "index method {} is not supported yet", parser.peek_token());
     }
     let fields = if take(parser, "FIELDS") { list(parser, next_name)? } else { indexed_fields(parser)? };
-    if let Some(word) = ["SEARCH", "VECTOR", "WHERE", "INCLUDE", "NULLS"].into_iter().find(|word| take(parser, word)) {
+    if let Some(word) = ["WHERE", "INCLUDE", "NULLS"].into_iter().find(|word| take(parser, word)) {
         refuse!(NotSupported, "an index with {word} is not supported yet");
     }
-    let kind = if take(parser, "UNIQUE") || is_unique { IndexKind::Unique } else { IndexKind::Plain };
+    let kind = if take(parser, "UNIQUE") || is_unique {
+        IndexKind::Unique
+    } else if take(parser, "SEARCH") {
+        IndexKind::Text
+    } else if take(parser, "VECTOR") {
+        let metric = Metric::named(&parser.next_token().to_string().to_lowercase());
+        IndexKind::Vector(
+            metric.ok_or_else(|| error!(Syntax, "syntax error: VECTOR is followed by cosine, euclidean or dot"))?,
+        )
+    } else {
+        IndexKind::Plain
+    };
     Ok(one_alteration(table, Alteration::AddIndex { name, fields, kind, if_not_exists }))
 }
 
@@ -181,6 +197,9 @@ fn field(parser: &mut Parser, name: String, if_not_exists: bool) -> Result<Alter
     field.max_chars = Type::max_chars(&spelling);
     let mut constraints = Vec::new();
     loop {
+        if take(parser, "ANALYZER") {
+            field.analyzer = Some(Analyzer { name: next_name(parser)?, filters: Vec::new() });
+        }
         let constraint = take(parser, "CONSTRAINT").then(|| next_name(parser)).transpose()?;
         let index = |kind| Alteration::AddIndex {
             name: constraint.clone(),
@@ -284,10 +303,17 @@ fn field_alteration(field: String, parser: &mut Parser) -> Result<Alteration> {
             field,
             default: Some(text_to_store(parser.parse_expr().refused()?, stored_expression)?),
         })
+    } else if take(parser, "SET ANALYZER") {
+        Ok(Alteration::SetAnalyzer { field, analyzer: Some(next_name(parser)?) })
+    } else if take(parser, "DROP ANALYZER") {
+        Ok(Alteration::SetAnalyzer { field, analyzer: None })
     } else if take(parser, "DROP DEFAULT") {
         Ok(Alteration::SetDefault { field, default: None })
     } else {
-        refuse!(NotSupported, "only a field's default and NOT NULL can be altered; for another type, add a new field")
+        refuse!(
+            NotSupported,
+            "only a field's default, analyzer and NOT NULL can be altered; for another type, add a new field"
+        )
     }
 }
 
@@ -306,6 +332,7 @@ pub(super) fn drop(parser: &mut Parser) -> Result<Definition> {
                 if_exists,
             }
         }
+        "analyzer" => Definition::DropAnalyzer { name: next_name(parser)?, if_exists },
         "index" => match (next_name(parser)?, take(parser, "ON")) {
             (name, true) => one_alteration(on_table(parser)?, Alteration::DropConstraint { name, if_exists }),
             (name, false) => Definition::DropIndex { name, if_exists },

@@ -1,10 +1,13 @@
-//! PostgreSQL's dialect, with `|>` and `?`, and without user-made operators.
+//! PostgreSQL's dialect, with `|>`, `?` and `MATCHES`, and without user-made operators.
 
 use std::any::TypeId;
 
+use datafusion::sql::sqlparser::ast::Expr;
 use datafusion::sql::sqlparser::dialect::{Dialect, PostgreSqlDialect, Precedence};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
+
+use super::search;
 
 #[derive(Debug)]
 pub(super) struct Quire;
@@ -38,7 +41,13 @@ impl Dialect for Quire {
     }
 
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
-        POSTGRES.get_next_precedence(parser)
+        search::matches_is_next(parser)
+            .then(|| Ok(self.prec_value(Precedence::Like)))
+            .or_else(|| POSTGRES.get_next_precedence(parser))
+    }
+
+    fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
+        search::matches_is_next(parser).then(|| search::matches(parser, left, precedence))
     }
 
     fn prec_value(&self, precedence: Precedence) -> u8 {

@@ -3,6 +3,7 @@
 mod definitions;
 mod dialect;
 mod governance;
+mod search;
 mod secrets;
 mod statements;
 mod times;
@@ -18,9 +19,11 @@ use datafusion::sql::sqlparser::ast::{
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 pub use governance::{Clause, Governing, Making, NewRule, RuleKind};
+use quire_index::vector::Metric;
 use quire_model::catalog::Level;
 use quire_model::names::shown;
 use quire_model::{Field, Result, limits, refuse};
+pub(crate) use search::OPERATORS;
 pub use secrets::without_secrets;
 pub use times::Span;
 pub(crate) use times::{Axis, clauses};
@@ -179,6 +182,15 @@ pub enum Definition {
         if_exists: bool,
     },
     Govern(Governing),
+    Analyzer {
+        name: String,
+        filters: Vec<String>,
+        if_not_exists: bool,
+    },
+    DropAnalyzer {
+        name: String,
+        if_exists: bool,
+    },
     /// `DROP INDEX` with no table named.
     DropIndex {
         name: String,
@@ -194,6 +206,7 @@ pub enum Alteration {
     Rename(String),
     SetNotNull { field: String, not_null: bool },
     SetDefault { field: String, default: Option<String> },
+    SetAnalyzer { field: String, analyzer: Option<String> },
     AddCheck { name: Option<String>, condition: String },
     AddIndex { name: Option<String>, fields: Vec<String>, kind: IndexKind, if_not_exists: bool },
     DropConstraint { name: String, if_exists: bool },
@@ -204,6 +217,8 @@ pub enum IndexKind {
     Plain,
     Unique,
     Primary,
+    Text,
+    Vector(Metric),
 }
 
 #[derive(Debug)]

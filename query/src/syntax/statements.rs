@@ -5,9 +5,9 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use quire_model::names::{shown, suggestion};
-use quire_model::{Code, Result, error, refuse};
+use quire_model::{Code, Result, refuse};
 
-use super::tokens::{is_word, unbuilt_feature};
+use super::tokens::{is_word, likely_fault};
 use super::{
     Action, Control, Definition, OnConflict, Select, Source, Span, Statement, Write, definitions, expect, governance,
     list, next_name, next_table, take, times, transactions, writes,
@@ -51,7 +51,7 @@ pub(super) fn parse(text: &str, mut tokens: Vec<TokenWithSpan>) -> Result<(State
     let with_provenance = matches!(&tokens[..], [_, .., with, last] if is_word(&with.token, "with") && is_word(&last.token, "provenance"));
     tokens.truncate(tokens.len() - if with_provenance { 2 } else { 0 });
     let (until_next, as_of) = (times::take_until_next(&mut tokens), times::take_as_of(&mut tokens));
-    let (unbuilt, mut parser) = (unbuilt_feature(&tokens), super::parser(tokens));
+    let (likely, mut parser) = (likely_fault(&tokens), super::parser(tokens));
     let parsed = statement(text, &mut parser, with_provenance).and_then(|mut statement| {
         if parser.peek_token_ref().token != Token::EOF {
             if is_word(&parser.token_at(parser.index().saturating_sub(1)).token, "of") || take(&mut parser, "AS OF") {
@@ -76,10 +76,7 @@ pub(super) fn parse(text: &str, mut tokens: Vec<TokenWithSpan>) -> Result<(State
         }
         Ok((statement, as_of))
     });
-    parsed.map_err(|refusal| match unbuilt {
-        Some(feature) if refusal.code == Code::Syntax => error!(NotSupported, "{feature} is not supported yet"),
-        _ => refusal,
-    })
+    parsed.map_err(|refusal| likely.filter(|_| refusal.code == Code::Syntax).unwrap_or(refusal))
 }
 
 fn takes_as_of(statement: &Statement) -> bool {

@@ -2,7 +2,7 @@
 
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
-use quire_model::{Result, Type, error, limits, refuse};
+use quire_model::{Error, Result, error, limits, refuse};
 
 use super::dialect::Quire;
 
@@ -28,9 +28,8 @@ pub(super) fn read(text: &str) -> Result<(Vec<TokenWithSpan>, Vec<String>)> {
         refuse!(Syntax, "a request holds one statement; send these one by one");
     }
     check_depth(&tokens)?;
-    refuse_search_operators(&tokens)?;
     let parameters = number_parameters(&mut tokens)?;
-    Ok((super::times::lift(tokens)?, parameters))
+    Ok((super::times::lift(super::search::join(tokens)?)?, parameters))
 }
 
 /// About how many bytes the text's tokens and trees take. Only a mark outside quotes can start another token.
@@ -83,30 +82,12 @@ fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
     Ok(())
 }
 
-/// These would otherwise parse, as something else.
-fn refuse_search_operators(tokens: &[TokenWithSpan]) -> Result<()> {
-    for place in 0..tokens.len() {
-        let ahead = |steps: usize| tokens.get(place + steps).map_or(&Token::EOF, |token| &token.token);
-        match (ahead(0), ahead(1), ahead(2), ahead(3)) {
-            (Token::Spaceship, ..) | (Token::Lt, Token::Arrow | Token::HashArrow, ..) => {
-                refuse!(NotSupported, "the distance operators are not supported yet")
-            }
-            (family, Token::DoubleColon, Token::Word(function), Token::LParen)
-                if ["vector", "search", "graph", "identity"].iter().any(|word| is_word(family, word))
-                    && Type::parse(&format!("{}(1)", function.value)).is_err() =>
-            {
-                refuse!(NotSupported, "{family}::{function} is not supported yet")
-            }
-            _ => {}
-        }
-    }
-    Ok(())
-}
-
-/// What an unbuilt feature is called, if the tokens of a statement that did not parse ask for one.
-pub(super) fn unbuilt_feature(tokens: &[TokenWithSpan]) -> Option<&'static str> {
-    const CLAUSES: [&str; 4] = ["MATCHES", "APPROXIMATE", "ANALYZER", "EMBED"];
-    CLAUSES.into_iter().find(|clause| tokens.iter().any(|token| is_word(&token.token, clause)))
+/// A better message for a statement that did not parse, if its tokens suggest one.
+pub(super) fn likely_fault(tokens: &[TokenWithSpan]) -> Option<Error> {
+    let has = |word| tokens.iter().any(|token| is_word(&token.token, word));
+    let misplaced =
+        has("APPROXIMATE").then(|| error!(Syntax, "syntax error: APPROXIMATE comes right after LIMIT and its number"));
+    misplaced.or_else(|| has("EMBED").then(|| error!(NotSupported, "EMBED is not supported yet")))
 }
 
 fn number_parameters(tokens: &mut [TokenWithSpan]) -> Result<Vec<String>> {

@@ -1,24 +1,41 @@
 //! `system.segments` and `system.branches`.
 
-use arrow::array::ArrayRef;
-use quire_model::Type::{Int, String};
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, ListBuilder, StringBuilder};
+use quire_model::Type::{Int, List, String};
 use quire_model::{BranchId, Result};
 use quire_proto::StatusRequest;
+use quire_store::Side;
 
 use super::{Listing, numbers, once, texts};
 use crate::Scope;
 
 pub(super) fn segments() -> Listing {
-    let fields = vec![("table_name", String), ("path", String), ("row_count", Int), ("bytes", Int)];
+    let fields = vec![
+        ("table_name", String),
+        ("path", String),
+        ("row_count", Int),
+        ("bytes", Int),
+        ("lacks", List(String.into())),
+    ];
     Listing { fields, rows: |scope| once(segment_rows(scope)) }
 }
 
 async fn segment_rows(scope: Scope) -> Result<Vec<ArrayRef>> {
-    let (branch, mut rows) = (scope.branch()?, Vec::new());
+    let (branch, mut rows, mut lacks) = (scope.branch()?, Vec::new(), ListBuilder::new(StringBuilder::new()));
     for table in scope.catalog.tables(branch.id) {
+        let indexes = table
+            .indexes
+            .iter()
+            .map(|index| Ok((&index.name, Side::of_index(table, index)?)))
+            .collect::<Result<Vec<_>>>()?;
         for segment in branch.snapshot.table(table.id).parts().filter_map(|part| part.segment()) {
-            rows.extend(
-                segment.rows.iter().map(|file| (&table.name, file.path.clone(), segment.row_count, file.bytes)),
+            let Some(file) = &segment.rows else { continue };
+            rows.push((&table.name, file.path.clone(), segment.row_count, file.bytes));
+            let is_built = |side: &Side| side.of(segment, &scope.engine.files).is_some();
+            lacks.append_value(
+                indexes.iter().filter(|(_, sides)| !sides.iter().all(is_built)).map(|(name, _)| Some(name)),
             );
         }
     }
@@ -27,6 +44,7 @@ async fn segment_rows(scope: Scope) -> Result<Vec<ArrayRef>> {
         texts(rows.iter().map(|row| Some(&row.1))),
         numbers(rows.iter().map(|row| Some(row.2.into()))),
         numbers(rows.iter().map(|row| Some(row.3))),
+        Arc::new(lacks.finish()),
     ])
 }
 

@@ -273,7 +273,7 @@ impl<'a> Replacer<'a> {
         };
         let (keys, wanted) = (Keys::of(&columns_of(&proposed, &self.target))?, periods(&proposed));
         let sorted = keys.sorted();
-        self.scope.notes.used(true);
+        self.scope.notes.used("key index");
         self.scope.reads.looked_up(self.table, &self.target, &sorted);
         let window = Window::latest(Period::since(wanted.iter().map(|period| period.from).min().unwrap_or(at_commit)));
         let mut rows_of: HashMap<&[u8], Vec<u32>> = HashMap::new();

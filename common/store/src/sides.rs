@@ -1,0 +1,148 @@
+//! The side files that the indexer adds to a segment. Each only makes a read cheaper: one that is missing or damaged
+//! is done without.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray};
+use bytes::Bytes;
+use futures::TryStreamExt;
+use quire_index::text::{self, Analyzer};
+use quire_index::value_index;
+use quire_index::vector::{self, Metric};
+use quire_model::{Field, FieldId, Result, Table, Type};
+use quire_proto::{File, Index, Segment, SideFiles};
+use tokio::task::spawn_blocking;
+use tokio_util::sync::CancellationToken;
+
+use crate::{Files, Part, Sizes, Staging, bitmaps};
+
+#[derive(Clone)]
+pub enum Side {
+    Values(Field),
+    Text(Field, Arc<Analyzer>),
+    Vectors(Field, Metric),
+}
+
+impl Side {
+    /// Those that one of the table's indexes needs. A unique one has a key index instead.
+    pub fn of_index(table: &Table, index: &Index) -> Result<Vec<Self>> {
+        let side = |field: &Field| {
+            Ok(match Metric::named(&index.method) {
+                Some(metric) => Self::Vectors(field.clone(), metric),
+                None if index.method == Table::SEARCH => {
+                    Self::Text(field.clone(), Analyzer::of_field(&field.arrow())?.into())
+                }
+                None => Self::Values(field.clone()),
+            })
+        };
+        table.fields_with(&FieldId::all(&index.fields)).filter(|_| !index.unique).map(side).collect()
+    }
+
+    /// Tells it from every side file with other contents.
+    pub fn name(&self) -> String {
+        match self {
+            Self::Values(field) => format!("values {}", field.id),
+            Self::Text(field, analyzer) => format!("text {} {}", field.id, analyzer.fingerprint),
+            Self::Vectors(field, metric) => format!("vectors {} {}", field.id, metric.word()),
+        }
+    }
+
+    /// The segment's files for it, if it has them and none is known to be damaged.
+    pub fn of<'a>(&self, segment: &'a Segment, files: &Files) -> Option<&'a SideFiles> {
+        segment.sides.get(&self.name()).filter(|side| !side.files.iter().any(|file| files.is_damaged(file)))
+    }
+
+    async fn build(&self, part: &Arc<Part>, rows: Range<u32>, files: &Files) -> Result<Bytes> {
+        let (Self::Values(field) | Self::Text(field, _) | Self::Vectors(field, _)) = self;
+        let batches = part.read(files, [field.clone()].into(), bitmaps::positions(rows)).await?;
+        let mut columns = batches.map_ok(|batch| batch.column(0).clone());
+        match (self, &field.ty) {
+            (Self::Text(_, analyzer), _) => {
+                let builder = read_texts(text::Builder::new(analyzer.clone(), None), columns).await?;
+                blocking(|| Ok(builder.finish())).await
+            }
+            (Self::Vectors(_, metric), Type::Vector(dimensions)) => {
+                let (columns, metric, dimensions): (Vec<_>, _, _) =
+                    (columns.try_collect().await?, *metric, *dimensions as usize);
+                let (given_up, threads) =
+                    (CancellationToken::new(), std::thread::available_parallelism().map_or(1, usize::from));
+                let _if_dropped = given_up.clone().drop_guard();
+                let build = move || {
+                    let vectors = Vec::from_iter(columns.iter().flat_map(vector::each_vector));
+                    vector::build(metric, dimensions, &vectors, threads, &|| given_up.is_cancelled())
+                };
+                blocking(build).await
+            }
+            _ => {
+                let mut builder = value_index::Builder::default();
+                while let Some(column) = columns.try_next().await? {
+                    builder.push(&column)?;
+                    tokio::task::yield_now().await;
+                }
+                blocking(|| builder.finish()).await
+            }
+        }
+    }
+}
+
+pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    spawn_blocking(work).await.map_err(std::io::Error::from)?
+}
+
+/// Gives the builder each text. A large batch is analyzed off the threads that serve calls.
+pub(crate) async fn read_texts(
+    mut builder: text::Builder,
+    mut columns: impl futures::Stream<Item = Result<ArrayRef>> + Unpin,
+) -> Result<text::Builder> {
+    while let Some(column) = columns.try_next().await? {
+        let is_large = column.as_string_view().lengths().map(|bytes| bytes as usize).sum::<usize>() > 64 << 10;
+        let push = move || {
+            column.as_string_view().iter().for_each(|text| builder.push(text));
+            Ok(builder)
+        };
+        builder = if is_large { blocking(push).await? } else { push()? };
+    }
+    Ok(builder)
+}
+
+impl Part {
+    pub(crate) fn side(&self, side: &Side, files: &Files) -> Option<&SideFiles> {
+        side.of(self.segment()?, files)
+    }
+
+    /// For a side that has one file.
+    pub(crate) fn side_file(&self, side: &Side, files: &Files) -> Option<&File> {
+        self.side(side, files)?.files.first()
+    }
+}
+
+pub(crate) fn are_current(segment: &Segment, sides: &[Side], files: &Files) -> bool {
+    segment.sides.len() == sides.len() && sides.iter().all(|side| side.of(segment, files).is_some())
+}
+
+/// Gives the segment these sides, which are distinct, and no other.
+pub(crate) async fn index(segment: &mut Segment, sides: &[Side], sizes: Sizes, staging: &mut Staging) -> Result<()> {
+    let (part, rows) = (Arc::new(Part::of_segment(segment, &staging.files.pins)?), segment.row_count);
+    segment.sides.retain(|name, _| sides.iter().any(|side| side.name() == *name));
+    for side in sides {
+        if part.side(side, &staging.files).is_some() {
+            continue;
+        }
+        let (ending, pieces) = match side {
+            Side::Values(_) => ("values", 1),
+            Side::Text(..) => ("text", 1),
+            Side::Vectors(field, _) => (
+                "vectors",
+                (rows as usize * vector::bytes_to_build(field.ty.least_bytes() / 4)).div_ceil(sizes.graph_bytes),
+            ),
+        };
+        let mut built = SideFiles { files: Vec::new(), rows_each: rows.div_ceil(pieces as u32) };
+        for first in (0..rows).step_by(built.rows_each as usize) {
+            let contents = side.build(&part, first..rows.min(first + built.rows_each), &staging.files).await?;
+            built.files.push(staging.put(ending, contents).await?);
+        }
+        segment.sides.insert(side.name(), built);
+    }
+    Ok(())
+}

@@ -1,0 +1,163 @@
+//! Picks the way to a scan's rows: those that a search chose, a key or a unique index, value indexes, or all rows.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use datafusion::catalog::Session;
+use datafusion::logical_expr::Expr;
+use quire_index::Keys;
+use quire_model::{Field, FieldId, Result, internal};
+use quire_store::{Allowed, Condition};
+
+use super::pruning::{Bounds, Pruner};
+use super::source::{Piece, Source};
+use super::veil::Veil;
+use super::{TableScan, keys, lookup};
+use crate::govern::Sight;
+use crate::reads::Filter;
+
+/// The values that the filters leave to the key, or to a unique index.
+struct Keyed {
+    path: String,
+    fields: Vec<Field>,
+    keys: Keys,
+}
+
+impl TableScan {
+    fn keyed(&self, filters: &[Expr]) -> Option<Keyed> {
+        let unique = self
+            .table
+            .indexes
+            .iter()
+            .filter(|index| index.unique)
+            .map(|index| (Some(&index.name), FieldId::all(&index.fields)));
+        std::iter::once((None, self.table.key.clone())).chain(unique).find_map(|(name, ids)| {
+            let fields: Vec<_> = self.table.fields_with(&ids).cloned().collect();
+            let keys = keys::named_by(filters, &fields)
+                .filter(|_| !ids.iter().any(|id| self.scope.is_masked(&self.table, *id)))?;
+            Some(Keyed { path: name.map_or("key index".into(), |name| format!("unique index {name}")), fields, keys })
+        })
+    }
+
+    /// Notes what a later commit would have to change for the read to be stale.
+    fn note_read(&self, session: &dyn Session, filters: &[Expr], keyed: Option<&Keyed>, sight: &Sight) {
+        let (scope, table) = (&self.scope, self.table.id);
+        let is_narrower = |Keyed { fields, .. }: &Keyed| {
+            let is_other = |name: &str| !fields.iter().any(|field| field.name == name);
+            scope.is_in_transaction
+                && filters.iter().flat_map(Expr::column_refs).any(|column| is_other(&column.name))
+                && scope.reads.has_room_for_filter(table)
+        };
+        match keyed {
+            _ if !self.when.is_open() || internal::with_id(table).is_some() => {}
+            Some(keyed) if !is_narrower(keyed) => {
+                scope.reads.looked_up(&self.table, &keyed.fields, &keyed.keys.sorted())
+            }
+            _ if !scope.is_in_transaction => scope.reads.scanned(table, None),
+            _ => {
+                let filter =
+                    self.lasting(session, filters).or_else(|| sight.permit.as_ref().map(|_| Filter::default()));
+                scope.reads.scanned(table, filter.map(|filter| Filter { permit: sight.permit.clone(), ..filter }));
+            }
+        }
+    }
+
+    async fn with_matches(
+        &self,
+        filters: &[Expr],
+        mut parts: Vec<Allowed>,
+        paths: &mut Vec<String>,
+    ) -> Result<Vec<Allowed>> {
+        for wanted in Vec::from_iter(filters.iter().filter_map(|filter| self.as_match(filter))) {
+            parts = self.matching(&wanted, parts).await?;
+            paths.push(format!("text index {} (postings)", wanted.index));
+        }
+        Ok(parts)
+    }
+
+    pub(super) async fn source(&self, session: &dyn Session, wanted: Arc<[Field]>, filters: &[Expr]) -> Result<Source> {
+        let ((reader, window, sight), keyed) =
+            (self.open().await?, self.keyed(filters).filter(|_| self.chosen.is_none()));
+        self.note_read(session, filters, keyed.as_ref(), &sight);
+        // Skipping rows by statistics must not show, so a caller under rules skips only by what is then applied exactly.
+        let veil = sight.permit.is_some().then(|| {
+            let plain = filters.iter().filter(|filter| keyed.is_none() && !self.reads_masked(filter));
+            Veil::new(session, plain, &wanted, sight.masks.clone())
+        });
+        let (veil, mut bounds, mut paths) =
+            (veil.transpose()?, Bounds::new(&wanted), Vec::from_iter(self.paths.iter().cloned()));
+        let (plain, mut skipping) = (veil.as_ref().map_or(filters, |veil| &veil.filters), String::new());
+        let shown = Vec::from_iter(reader.parts.iter().filter(|part| part.may_show(window)).cloned());
+        let pieces = if let Some(chosen) = &self.chosen {
+            let mut pieces = Vec::new();
+            for part in &shown {
+                pieces.push(Piece::kept(reader.allowed_of(part, chosen, window).await?));
+            }
+            pieces
+        } else if let Some(Keyed { path, fields, keys }) = keyed {
+            paths.push(path);
+            let found = reader.find(&fields, &keys.sorted(), window).await?;
+            self.with_matches(filters, found, &mut paths).await?.into_iter().map(Piece::kept).collect()
+        } else {
+            let (pruner, lookup) = (
+                Pruner::new(session, plain, &self.schema, &self.fields),
+                lookup::of(&self.table, &Vec::from_iter(plain)),
+            );
+            // Nor must it show which parts have their index yet.
+            let exactly =
+                lookup.as_ref().and(veil.as_ref()).and_then(|_| self.lasting(session, plain)).and_then(as_condition);
+            let lookup = lookup.filter(|_| veil.is_none() || exactly.is_some());
+            let (mut parts, mut layouts, mut groups, mut skipped) = (Vec::new(), Vec::new(), 0, 0);
+            for part in &shown {
+                let layout = part.footer(&reader.files).await?.map(|footer| (pruner.kept_groups(&footer), footer));
+                if let Some((kept, footer)) = &layout {
+                    (groups, skipped) = (groups + footer.groups.len(), skipped + footer.groups.len() - kept.len());
+                    match (&veil, kept.is_empty()) {
+                        (None, true) => continue,
+                        (None, false) => bounds.include(footer, kept),
+                        _ => {}
+                    }
+                }
+                parts.push(match (&lookup, &exactly) {
+                    (None, _) => reader.allowed(part, window).await?,
+                    (Some((lookup, _)), None) => reader.allowed_by(part, lookup, window).await?,
+                    (Some((lookup, _)), Some(exactly)) => {
+                        reader.allowed_by(part, lookup, window).await?.passing(exactly).await?
+                    }
+                });
+                layouts.push(layout);
+            }
+            let before = paths.len();
+            paths.extend(lookup.into_iter().flat_map(|(_, names)| names).map(|name| format!("value index {name}")));
+            let (parts, mut pieces) = (self.with_matches(filters, parts, &mut paths).await?, Vec::new());
+            for (rows, layout) in parts.into_iter().zip(layouts) {
+                let Some((kept, footer)) = layout else {
+                    pieces.push(Piece::kept(rows));
+                    continue;
+                };
+                let counted = (0..footer.groups.len()).filter(|group| veil.is_some() || kept.contains(group));
+                pieces.extend(counted.map(|group| Piece {
+                    rows: rows.within(footer.groups[group].clone()),
+                    is_kept: kept.contains(&group),
+                }));
+            }
+            if paths.len() == before {
+                paths.push("scan".into());
+                skipping.extend(veil.is_none().then(|| format!(", skipping {skipped} of {groups} row groups")));
+            }
+            pieces
+        };
+        paths.extend(paths.is_empty().then(|| "scan".into()));
+        paths.iter().for_each(|path| self.scope.notes.used(path));
+        let description = format!("table={}, via {}{skipping}", self.table.name, paths.join(", "));
+        Ok(Source::new(description, wanted, pieces, window, bounds, veil, session.config().target_partitions()))
+    }
+}
+
+fn as_condition(Filter { fields, condition, .. }: Filter) -> Option<Condition> {
+    let condition = condition?;
+    Some(Condition::Test(
+        fields,
+        Box::new(move |rows: &RecordBatch| Ok(condition.evaluate(rows)?.as_boolean().clone())),
+    ))
+}

@@ -1,0 +1,124 @@
+//! What a search needs of a scan: the values that it looks at, and the rows that its caller sees.
+
+use std::sync::Arc;
+
+use arrow::datatypes::Schema;
+use datafusion::common::DFSchema;
+use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::expr_rewriter::unnormalize_col;
+use quire_index::text::{Analyzer, Query};
+use quire_model::convert::convert;
+use quire_model::{Field, Result, SystemField, Table, Type};
+use quire_proto::Index;
+use quire_store::{Allowed, Searched, Side};
+
+use super::TableScan;
+use crate::errors::Refused;
+use crate::plan::{Formula, folded};
+use crate::reads::Filter;
+use crate::search::{Call, Kind, side_by_side};
+
+/// A `MATCHES` that a scan answers by itself.
+pub(super) struct Match {
+    pub index: String,
+    text: Expr,
+    analyzer: Arc<Analyzer>,
+    query: Arc<Query>,
+    takes_any: bool,
+}
+
+impl TableScan {
+    /// Equal for two scans that show the same rows.
+    pub fn identity(&self) -> impl std::fmt::Debug {
+        (self.table.id, self.when, &self.commands)
+    }
+
+    pub fn is_at_one_time(&self) -> bool {
+        self.when.is_point()
+    }
+
+    /// The scan with one more column, for the versions' ids, and a name for that which no other in the plan has.
+    pub fn with_versions(&self, place: &[usize]) -> (Self, String) {
+        let name = format!("\u{1f}version {} of {place:?}", self.fields.len());
+        let fields = self.fields.iter().cloned().chain([Field { name: name.clone(), ..SystemField::Version.field() }]);
+        let fields: Vec<_> = fields.collect();
+        let schema = Arc::new(Schema::new(Vec::from_iter(fields.iter().map(Field::arrow))));
+        (Self { fields, schema, ..self.clone() }, name)
+    }
+
+    /// An index holds stored values, so a caller who reads the field through a mask has none.
+    pub fn index_for(&self, value: &Expr, method: &str) -> Option<&Index> {
+        self.table
+            .index_on(self.table.find(&value.try_as_col()?.name)?.id, method)
+            .filter(|_| !self.reads_masked(value))
+    }
+
+    /// The values of an expression over its columns, and the name of the index that holds them.
+    pub async fn searched(&self, value: &Expr, method: &str) -> Result<(Arc<Searched>, Option<String>)> {
+        let is_read = |field: &&Field| value.column_refs().iter().any(|column| column.name == field.name);
+        let fields: Vec<_> = self.fields.iter().filter(is_read).cloned().collect();
+        let schema = DFSchema::try_from(Schema::new(Vec::from_iter(
+            fields.iter().map(|field| field.arrow().with_nullable(true)),
+        )))
+        .refused()?;
+        let formula = folded(unnormalize_col(value.clone()), &schema).refused()?;
+        let formula = Formula(self.scope.engine.state.create_physical_expr(formula, &schema).refused()?);
+        let (masks, index, is_text) = (
+            self.scope.sight(&self.table, &self.commands).await?.masks,
+            self.index_for(value, method),
+            method == Table::SEARCH,
+        );
+        let searched = Searched {
+            inputs: masks.inputs(&fields),
+            side: index.map(|index| Side::of_index(&self.table, index)).transpose()?.and_then(|mut sides| sides.pop()),
+            values: Box::new(move |read| {
+                let values = formula.evaluate(&masks.apply(&fields, read)?)?;
+                if is_text { convert(&values, &Type::String) } else { Ok(values) }
+            }),
+        };
+        Ok((searched.into(), index.map(|index| index.name.clone())))
+    }
+
+    /// Every row that the caller sees. Any of them can change a score or a rank, so all count as read.
+    pub async fn pieces(&self, searched: &Searched) -> Result<Vec<Allowed>> {
+        let ((reader, window, sight), mut pieces) = (self.open().await?, Vec::new());
+        if self.when.is_open() {
+            let seen = sight
+                .permit
+                .filter(|_| self.scope.is_in_transaction)
+                .map(|permit| Filter { permit: Some(permit), ..Filter::default() });
+            self.scope.reads.scanned(self.table.id, seen);
+        }
+        for part in reader.parts.iter().filter(|part| part.may_show(window)) {
+            pieces.extend(reader.allowed(part, window).await?.pieces(searched));
+        }
+        Ok(pieces)
+    }
+
+    /// Once a search has chosen a few rows, their text is cheaper to read than the index is.
+    pub(super) fn as_match(&self, filter: &Expr) -> Option<Match> {
+        let (call @ Call { kind: Kind::Matches { takes_any }, .. }, [text, query]) = Call::in_expr(filter)? else {
+            return None;
+        };
+        let index = self.index_for(text, Table::SEARCH).filter(|_| self.chosen.is_none())?.name.clone();
+        let query = folded(query.clone(), &DFSchema::empty()).ok()?;
+        let query = Query::parse(&call.analyzer, query.as_literal()?.try_as_str()?.unwrap_or_default()).into();
+        Some(Match { index, text: text.clone(), analyzer: call.analyzer.clone(), query, takes_any: *takes_any })
+    }
+
+    /// Each part's rows, less those that do not match.
+    pub(super) async fn matching(&self, wanted: &Match, parts: Vec<Allowed>) -> Result<Vec<Allowed>> {
+        let (searched, takes_any) = (self.searched(&wanted.text, Table::SEARCH).await?.0, wanted.takes_any);
+        let job = |rows: Allowed| {
+            let (searched, analyzer, query) = (searched.clone(), wanted.analyzer.clone(), wanted.query.clone());
+            (rows.count(), async move {
+                let mut found = Vec::new();
+                for piece in rows.clone().pieces(&searched) {
+                    found.push(piece.search_text(&searched, &analyzer, &query).await?.matching(&query, takes_any));
+                }
+                Ok(rows.less_all_but(found))
+            })
+        };
+        side_by_side(parts.into_iter().map(job).collect()).await
+    }
+}
