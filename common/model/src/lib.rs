@@ -16,6 +16,7 @@ pub mod rules;
 pub mod settings;
 mod system_field;
 mod table;
+pub mod threads;
 mod time;
 mod types;
 

@@ -200,8 +200,8 @@ impl Allowed {
         Ok(self)
     }
 
-    /// Joins pieces of it again.
-    pub fn less_all_but(&self, pieces: impl IntoIterator<Item = Self>) -> Self {
+    /// Its rows that are in any of these pieces of it.
+    pub fn joining(&self, pieces: impl IntoIterator<Item = Self>) -> Self {
         self.among(&pieces.into_iter().fold(RoaringBitmap::new(), |all, piece| all | piece.positions))
     }
 

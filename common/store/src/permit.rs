@@ -154,7 +154,7 @@ impl Permit {
     pub fn new(condition: Condition, is_lasting: bool) -> Self {
         let mut digest = Sha256::new();
         condition.sum_up(&mut digest);
-        Self { condition, digest: digest.finalize().iter().map(|byte| format!("{byte:02x}")).collect(), is_lasting }
+        Self { condition, digest: hex::encode(digest.finalize()), is_lasting }
     }
 
     /// Those of the positions that it lets through.

@@ -8,11 +8,12 @@ use futures::{StreamExt, TryStreamExt};
 use quire_index::text::{self, Analyzer, Found, List, Place, Query, Scorer, Tally};
 use quire_index::vector::{self, Method, Metric, Precision};
 use quire_index::{Best, Hit};
+use quire_model::threads::blocking;
 use quire_model::{Field, Result};
 use quire_proto::File;
 use roaring::RoaringBitmap;
 
-use crate::sides::{Side, blocking, read_texts};
+use crate::sides::{Side, read_texts};
 use crate::{Allowed, Files, bitmaps};
 
 /// Rows with no index are searched in pieces of this many, which can run side by side.

@@ -14,6 +14,7 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::ColumnPath;
 use quire_index::{Keys, key_index};
+use quire_model::threads::CORES;
 use quire_model::{Error, FieldId, Result, SystemField, Table, error, internal, ipc};
 use quire_proto::{KeyFile, Segment, TimeBounds};
 use roaring::RoaringTreemap;
@@ -42,7 +43,7 @@ impl Sizes {
     /// Sizes with which one write holds about a quarter of `memory_bytes` at most.
     pub fn within(memory_bytes: usize) -> Self {
         let group_bytes = (memory_bytes / 48).clamp(1 << 20, 32 << 20);
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = *CORES;
         Self {
             wal_write_bytes: 1 << 20,
             group_rows: 1 << 17,

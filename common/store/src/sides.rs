@@ -10,9 +10,9 @@ use futures::TryStreamExt;
 use quire_index::text::{self, Analyzer};
 use quire_index::value_index;
 use quire_index::vector::{self, Metric};
+use quire_model::threads::{CORES, blocking};
 use quire_model::{Field, FieldId, Result, Table, Type};
 use quire_proto::{File, Index, Segment, SideFiles};
-use tokio::task::spawn_blocking;
 use tokio_util::sync::CancellationToken;
 
 use crate::{Files, Part, Sizes, Staging, bitmaps};
@@ -65,12 +65,11 @@ impl Side {
             (Self::Vectors(_, metric), Type::Vector(dimensions)) => {
                 let (columns, metric, dimensions): (Vec<_>, _, _) =
                     (columns.try_collect().await?, *metric, *dimensions as usize);
-                let (given_up, threads) =
-                    (CancellationToken::new(), std::thread::available_parallelism().map_or(1, usize::from));
+                let given_up = CancellationToken::new();
                 let _if_dropped = given_up.clone().drop_guard();
                 let build = move || {
                     let vectors = Vec::from_iter(columns.iter().flat_map(vector::each_vector));
-                    vector::build(metric, dimensions, &vectors, threads, &|| given_up.is_cancelled())
+                    vector::build(metric, dimensions, &vectors, *CORES, &|| given_up.is_cancelled())
                 };
                 blocking(build).await
             }
@@ -84,10 +83,6 @@ impl Side {
             }
         }
     }
-}
-
-pub(crate) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    spawn_blocking(work).await.map_err(std::io::Error::from)?
 }
 
 /// Gives the builder each text. A large batch is analyzed off the threads that serve calls.

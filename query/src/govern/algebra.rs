@@ -2,11 +2,9 @@
 //! false under each `NOT`.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::Schema;
-use datafusion::common::{DFSchema, ScalarValue};
+use datafusion::common::ScalarValue;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use quire_index::value_index;
 use quire_model::convert::is_text;
@@ -15,7 +13,7 @@ use quire_store::Condition;
 
 use super::resolve::{Resolved, or_null};
 use crate::errors::Refused;
-use crate::plan::{FOUND_IN, Formula};
+use crate::plan::{FOUND_IN, Formula, fields_read, literal_for};
 
 /// The rows whose field has one of the values, or of their items. NULL is a value like any other.
 pub(super) fn among(field: Field, values: &ArrayRef) -> Result<Condition> {
@@ -80,7 +78,7 @@ impl Compiler<'_> {
     /// Where `field IN (values)` has this truth.
     fn is_in(&self, truth: bool, field: &Expr, values: &[Expr]) -> Result<Option<Condition>> {
         let Some(field) = self.field(field).filter(|field| field.ty.is_ordered()) else { return Ok(None) };
-        let typed = |value: &Expr| value.as_literal().filter(|value| value.data_type() == field.ty.arrow()).cloned();
+        let typed = |value: &Expr| literal_for(field, value).cloned();
         let Some(mut values) = values.iter().map(typed).collect::<Option<Vec<_>>>() else { return Ok(None) };
         let has_null = values.extract_if(.., |value| value.is_null()).count() > 0;
         if (has_null && !truth) || (values.is_empty() && truth) {
@@ -105,12 +103,8 @@ impl Compiler<'_> {
     }
 
     fn test(&self, expr: Expr) -> Result<Condition> {
-        let is_read = |field: &&Field| expr.column_refs().iter().any(|column| column.name == field.name);
-        let fields: Arc<[Field]> = self.fields.iter().filter(is_read).cloned().collect();
-        let columns: Vec<_> = fields.iter().map(|field| field.arrow().with_nullable(true)).collect();
-        let table = self.resolved.schema.iter().find_map(|(table, _)| table.cloned()).unwrap_or_else(|| "rule".into());
-        let schema = DFSchema::try_from_qualified_schema(table, &Schema::new(columns)).refused()?;
-        let formula = Formula(self.resolved.scope.engine.state.create_physical_expr(expr, &schema).refused()?);
+        let fields = fields_read(&expr, self.fields);
+        let formula = Formula::over(&self.resolved.scope.engine, expr, &fields)?;
         let judge = move |rows: &RecordBatch| Ok(or_null(&formula, rows, &Type::Bool)?.as_boolean().clone());
         Ok(Condition::Test(fields, Box::new(judge)))
     }

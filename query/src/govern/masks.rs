@@ -11,7 +11,6 @@ use quire_store::stored_batch;
 
 use super::resolve::{Resolver, or_null};
 use crate::Scope;
-use crate::errors::Refused;
 use crate::plan::Formula;
 
 /// Starts the name under which a write reads a field for itself. No defined name has a control character.
@@ -55,8 +54,8 @@ impl Masks {
             let field = inputs.iter().find(|field| field.id.0 == mask.stored.field).cloned();
             let field = field.ok_or_else(|| error!(Damaged, "a mask lacks its field"))?;
             let formula = resolver.unless_it_fails(mask, &field.ty).await?.map(|resolved| {
-                let formula = resolved.scope.engine.state.create_physical_expr(resolved.expr, &resolved.schema);
-                formula.refused().map(|formula| (Formula(formula), resolved.schema.inner().clone()))
+                let formula = Formula::new(&resolved.scope.engine, resolved.expr, &resolved.schema);
+                formula.map(|formula| (formula, resolved.schema.inner().clone()))
             });
             masks.push(Mask { field, inputs, formula: formula.transpose()? });
         }

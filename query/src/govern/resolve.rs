@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, new_null_array};
-use arrow::datatypes::{DataType, Schema};
+use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{DFSchema, ScalarValue, TableReference};
+use datafusion::common::{DFSchema, ScalarValue};
 use datafusion::logical_expr::{Expr, ExprSchemable, LogicalPlan, LogicalPlanBuilder, Operator, Subquery, lit};
 use futures::TryStreamExt;
 use quire_model::catalog::Catalog;
@@ -17,7 +17,7 @@ use quire_store::Condition;
 
 use super::{algebra, over_budget};
 use crate::errors::Refused;
-use crate::plan::{Formula, Planner, run};
+use crate::plan::{Formula, Planner, row_schema, run};
 use crate::syntax::stored_expression;
 use crate::{Branch, Notes, Scope};
 
@@ -43,8 +43,7 @@ pub(crate) fn rule_scope(scope: &Scope, main: Branch, notes: Arc<Notes>) -> Scop
 
 /// A rule's text as an expression over these fields of the table, and the schema that they make.
 pub(crate) fn plan_rule(planner: &Planner, table: &str, fields: &[Field], text: &str) -> Result<(Expr, DFSchema)> {
-    let columns: Vec<_> = fields.iter().map(|field| field.arrow().with_nullable(true)).collect();
-    let schema = DFSchema::try_from_qualified_schema(TableReference::bare(table), &Schema::new(columns)).refused()?;
+    let schema = row_schema(Some(table), fields)?;
     let expr = planner.expression(stored_expression(text)?, &schema)?;
     let reads_row = |expr: &Expr| subquery_of(expr).is_some_and(|subquery| !subquery.outer_ref_columns.is_empty());
     if expr.exists(|expr| Ok(reads_row(expr) || matches!(expr, Expr::SetComparison(_)))).refused()? {
@@ -240,7 +239,7 @@ pub(crate) async fn check_rule(scope: &Scope, main: Branch, rule: &Rule, ty: &Ty
     let Resolved { scope, expr, schema } = resolver.resolve(rule, ty).await?;
     let rows = usize::from(!expr.any_column_refs());
     let nulls = schema.fields().iter().map(|field| new_null_array(field.data_type(), rows)).collect();
-    let formula = Formula(scope.engine.state.create_physical_expr(expr, &schema).refused()?);
+    let formula = Formula::new(&scope.engine, expr, &schema)?;
     convert(&formula.evaluate(&ipc::batch(schema.inner().clone(), nulls, rows)?)?, ty).map(drop)
 }
 

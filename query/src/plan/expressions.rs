@@ -71,7 +71,7 @@ pub(super) fn conform(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<T
             }
             Expr::ScalarFunction(call) => match attribute(scope, &call).map_err(carried)? {
                 Some(value) => lit(value),
-                None => function(Expr::ScalarFunction(call), schema)?,
+                None => function(scope, Expr::ScalarFunction(call), schema)?,
             },
             Expr::BinaryExpr(BinaryExpr { left, op, right }) => binary(*left, op, *right, schema)?,
             Expr::Negative(value) if type_of(&value, schema).is_integer() => {
@@ -100,10 +100,10 @@ pub(super) fn type_of(expr: &Expr, schema: &DFSchema) -> DataType {
     expr.get_type(schema).unwrap_or(DataType::Null)
 }
 
-fn function(expr: Expr, schema: &DFSchema) -> Planned<Expr> {
+fn function(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<Expr> {
     let Expr::ScalarFunction(mut call) = expr else { return Ok(expr) };
     if crate::search::Call::of(&call).is_some() {
-        return crate::search::conform(call, schema).map_err(carried);
+        return crate::search::conform(&scope.engine, call, schema).map_err(carried);
     }
     if let Some(constant) = call.func.inner().downcast_ref::<Constant>() {
         return Ok(lit(constant.value.clone()));

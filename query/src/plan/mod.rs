@@ -3,6 +3,7 @@
 mod aggregates;
 mod context;
 mod expressions;
+mod formula;
 mod functions;
 mod kernels;
 mod operators;
@@ -20,7 +21,6 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::format::{ExplainAnalyzeCategories, MetricCategory, MetricType};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -28,10 +28,11 @@ use datafusion::common::{Column, DFSchema};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::ExprPlanner;
 use datafusion::logical_expr::{ExplainOption, Expr, LogicalPlan, LogicalPlanBuilder};
-use datafusion::physical_plan::{PhysicalExpr, execute_stream};
+use datafusion::physical_plan::execute_stream;
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
 pub(crate) use expressions::folded;
+pub(crate) use formula::{Formula, fields_read, literal_for, row_schema};
 pub(crate) use functions::{Cast, on_arrays};
 use futures::{StreamExt, TryStreamExt};
 pub(crate) use kernels::FOUND_IN;
@@ -119,15 +120,6 @@ pub(crate) async fn execute(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
     Ok(Rows { schema, batches: batches.map_err(|cause| refusal(&cause)).boxed() })
 }
 
-/// An expression over the columns of a batch, with no subquery.
-pub(crate) struct Formula(pub Arc<dyn PhysicalExpr>);
-
-impl Formula {
-    pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
-        self.0.evaluate(rows).and_then(|values| values.into_array(rows.num_rows())).refused()
-    }
-}
-
 pub(crate) struct Planner<'a> {
     scope: &'a Scope,
     /// The tables and views that the text itself names.
@@ -198,9 +190,7 @@ impl<'a> Planner<'a> {
         if has_subquery(&expression) {
             refuse!(NotSupported, "a default or a check cannot hold a subquery");
         }
-        // Some functions, such as `coalesce`, exist only until they are folded.
-        let expression = folded(self.conformed(expression, schema)?, schema).refused()?;
-        Ok(Formula(self.scope.engine.state.create_physical_expr(expression, schema).refused()?))
+        Formula::new(&self.scope.engine, self.conformed(expression, schema)?, schema)
     }
 
     /// The view's query, cut down to the columns that it had when it was defined.

@@ -5,6 +5,7 @@ use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use quire_index::Keys;
 use quire_model::Field;
 
+use crate::plan::literal_for;
 use crate::reads::MAX_FOOTPRINT_KEYS;
 
 /// Every key that can pass all the filters, if they give each key field a few values.
@@ -26,7 +27,7 @@ pub(super) fn named_by(filters: &[Expr], key_fields: &[Field]) -> Option<Keys> {
 /// The only values of the field that can pass the filter.
 fn values<'a>(filter: &'a Expr, field: &Field) -> Option<Vec<&'a ScalarValue>> {
     let is_field = |expr: &Expr| matches!(expr, Expr::Column(column) if column.name == field.name);
-    let value = |expr: &'a Expr| expr.as_literal().filter(|value| value.data_type() == field.ty.arrow());
+    let value = |expr: &'a Expr| literal_for(field, expr);
     match filter {
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) if is_field(left) => Some(vec![value(right)?]),
         Expr::BinaryExpr(BinaryExpr { left, op: Operator::Eq, right }) if is_field(right) => Some(vec![value(left)?]),

@@ -8,6 +8,8 @@ use quire_index::value_index::{self, NULL, Span};
 use quire_model::{Field, Table};
 use quire_store::Lookup;
 
+use crate::plan::literal_for;
+
 /// The look-up for all of these filters, and the names of the indexes that it uses.
 pub(super) fn of(table: &Table, filters: &[&Expr]) -> Option<(Lookup, BTreeSet<String>)> {
     let (lookup, mut names) =
@@ -57,7 +59,7 @@ fn of_filter(table: &Table, filter: &Expr) -> Option<Lookup> {
             if op == Eq {
                 return among(field, std::slice::from_ref(value));
             }
-            let bound = typed(field, value).filter(|value| !value.is_null())?.to_array().ok()?;
+            let bound = literal_for(field, value).filter(|value| !value.is_null())?.to_array().ok()?;
             Some(Lookup::Within(field.clone(), value_index::spans_from(&bound, matches!(op, Lt | LtEq)).ok()?))
         }
         Expr::InList(within) if !within.negated => among(field(&within.expr)?, &within.list),
@@ -68,13 +70,11 @@ fn of_filter(table: &Table, filter: &Expr) -> Option<Lookup> {
     }
 }
 
-fn typed(field: &Field, value: &Expr) -> Option<ScalarValue> {
-    value.as_literal().filter(|value| value.data_type() == field.ty.arrow()).cloned()
-}
-
 fn among(field: &Field, values: &[Expr]) -> Option<Lookup> {
-    let values =
-        ScalarValue::iter_to_array(values.iter().map(|value| typed(field, value)).collect::<Option<Vec<_>>>()?).ok()?;
+    let values = ScalarValue::iter_to_array(
+        values.iter().map(|value| literal_for(field, value).cloned()).collect::<Option<Vec<_>>>()?,
+    )
+    .ok()?;
     let mut spans = BTreeSet::<Span>::new();
     value_index::each_key(&values, |_, key| spans.extend((key != NULL).then(|| [key.into(), key.into()]))).ok()?;
     Some(Lookup::Within(field.clone(), spans.into_iter().collect()))

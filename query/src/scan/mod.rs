@@ -15,7 +15,7 @@ use std::sync::Arc;
 use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::{DFSchema, Result as Planned};
+use datafusion::common::Result as Planned;
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
@@ -28,7 +28,7 @@ use roaring::RoaringTreemap;
 use crate::Scope;
 use crate::errors::carried;
 use crate::govern::Sight;
-use crate::plan::{Formula, has_subquery};
+use crate::plan::{Formula, fields_read, has_subquery};
 use crate::reads::Filter;
 use crate::when::When;
 
@@ -113,7 +113,7 @@ impl TableScan {
     }
 
     /// The filters that can be asked of a version as it was written. Leaving one out only widens what was read.
-    fn lasting(&self, session: &dyn Session, filters: &[Expr]) -> Option<Filter> {
+    fn lasting(&self, filters: &[Expr]) -> Option<Filter> {
         let is_cut = |name: &str| SystemField::named(name).is_some_and(SystemField::follows_closures);
         let is_lasting = |filter: &&Expr| {
             !filter.is_volatile()
@@ -122,12 +122,9 @@ impl TableScan {
                 && !filter.column_refs().iter().any(|column| is_cut(&column.name))
         };
         let condition = conjunction(filters.iter().filter(is_lasting).cloned())?;
-        let is_used = |field: &&Field| condition.column_refs().iter().any(|column| column.name == field.name);
-        let fields: Arc<[Field]> = self.fields.iter().filter(is_used).cloned().collect();
-        let columns: Vec<_> = fields.iter().map(|field| field.arrow().with_nullable(true)).collect();
-        let condition =
-            session.create_physical_expr(condition, &DFSchema::try_from(Schema::new(columns)).ok()?).ok()?;
-        Some(Filter { permit: None, fields, condition: Some(Formula(condition)) })
+        let fields = fields_read(&condition, &self.fields);
+        let condition = Formula::over(&self.scope.engine, condition, &fields).ok()?;
+        Some(Filter { permit: None, fields, condition: Some(condition) })
     }
 
     /// The table as the caller sees it.

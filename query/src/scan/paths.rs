@@ -6,8 +6,8 @@ use arrow::array::{AsArray, RecordBatch};
 use datafusion::catalog::Session;
 use datafusion::logical_expr::Expr;
 use quire_index::Keys;
-use quire_model::{Field, FieldId, Result, internal};
-use quire_store::{Allowed, Condition};
+use quire_model::{Field, FieldId, Result, Window, internal};
+use quire_store::{Allowed, Condition, TableReader};
 
 use super::pruning::{Bounds, Pruner};
 use super::source::{Piece, Source};
@@ -21,6 +21,14 @@ struct Keyed {
     path: String,
     fields: Vec<Field>,
     keys: Keys,
+}
+
+/// The rows to read, and how `EXPLAIN` says that they were found.
+struct Way {
+    pieces: Vec<Piece>,
+    bounds: Bounds,
+    paths: Vec<String>,
+    skipping: String,
 }
 
 impl TableScan {
@@ -40,7 +48,7 @@ impl TableScan {
     }
 
     /// Notes what a later commit would have to change for the read to be stale.
-    fn note_read(&self, session: &dyn Session, filters: &[Expr], keyed: Option<&Keyed>, sight: &Sight) {
+    fn note_read(&self, filters: &[Expr], keyed: Option<&Keyed>, sight: &Sight) {
         let (scope, table) = (&self.scope, self.table.id);
         let is_narrower = |Keyed { fields, .. }: &Keyed| {
             let is_other = |name: &str| !fields.iter().any(|field| field.name == name);
@@ -55,8 +63,7 @@ impl TableScan {
             }
             _ if !scope.is_in_transaction => scope.reads.scanned(table, None),
             _ => {
-                let filter =
-                    self.lasting(session, filters).or_else(|| sight.permit.as_ref().map(|_| Filter::default()));
+                let filter = self.lasting(filters).or_else(|| sight.permit.as_ref().map(|_| Filter::default()));
                 scope.reads.scanned(table, filter.map(|filter| Filter { permit: sight.permit.clone(), ..filter }));
             }
         }
@@ -76,81 +83,88 @@ impl TableScan {
     }
 
     pub(super) async fn source(&self, session: &dyn Session, wanted: Arc<[Field]>, filters: &[Expr]) -> Result<Source> {
-        let ((reader, window, sight), keyed) =
-            (self.open().await?, self.keyed(filters).filter(|_| self.chosen.is_none()));
-        self.note_read(session, filters, keyed.as_ref(), &sight);
+        let (reader, window, sight) = self.open().await?;
+        let keyed = self.keyed(filters).filter(|_| self.chosen.is_none());
+        self.note_read(filters, keyed.as_ref(), &sight);
         // Skipping rows by statistics must not show, so a caller under rules skips only by what is then applied exactly.
         let veil = sight.permit.is_some().then(|| {
             let plain = filters.iter().filter(|filter| keyed.is_none() && !self.reads_masked(filter));
-            Veil::new(session, plain, &wanted, sight.masks.clone())
+            Veil::new(&self.scope.engine, plain, &wanted, sight.masks.clone())
         });
-        let (veil, mut bounds, mut paths) =
-            (veil.transpose()?, Bounds::new(&wanted), Vec::from_iter(self.paths.iter().cloned()));
-        let (plain, mut skipping) = (veil.as_ref().map_or(filters, |veil| &veil.filters), String::new());
-        let shown = Vec::from_iter(reader.parts.iter().filter(|part| part.may_show(window)).cloned());
-        let pieces = if let Some(chosen) = &self.chosen {
-            let mut pieces = Vec::new();
-            for part in &shown {
-                pieces.push(Piece::kept(reader.allowed_of(part, chosen, window).await?));
+        let (veil, paths) = (veil.transpose()?, self.paths.iter().cloned().collect());
+        let mut way = Way { pieces: Vec::new(), bounds: Bounds::new(&wanted), paths, skipping: String::new() };
+        if let Some(chosen) = &self.chosen {
+            for part in reader.parts.iter().filter(|part| part.may_show(window)) {
+                way.pieces.push(Piece::kept(reader.allowed_of(part, chosen, window).await?));
             }
-            pieces
         } else if let Some(Keyed { path, fields, keys }) = keyed {
-            paths.push(path);
+            way.paths.push(path);
             let found = reader.find(&fields, &keys.sorted(), window).await?;
-            self.with_matches(filters, found, &mut paths).await?.into_iter().map(Piece::kept).collect()
+            way.pieces.extend(self.with_matches(filters, found, &mut way.paths).await?.into_iter().map(Piece::kept));
         } else {
-            let (pruner, lookup) = (
-                Pruner::new(session, plain, &self.schema, &self.fields),
-                lookup::of(&self.table, &Vec::from_iter(plain)),
-            );
-            // Nor must it show which parts have their index yet.
-            let exactly =
-                lookup.as_ref().and(veil.as_ref()).and_then(|_| self.lasting(session, plain)).and_then(as_condition);
-            let lookup = lookup.filter(|_| veil.is_none() || exactly.is_some());
-            let (mut parts, mut layouts, mut groups, mut skipped) = (Vec::new(), Vec::new(), 0, 0);
-            for part in &shown {
-                let layout = part.footer(&reader.files).await?.map(|footer| (pruner.kept_groups(&footer), footer));
-                if let Some((kept, footer)) = &layout {
-                    (groups, skipped) = (groups + footer.groups.len(), skipped + footer.groups.len() - kept.len());
-                    match (&veil, kept.is_empty()) {
-                        (None, true) => continue,
-                        (None, false) => bounds.include(footer, kept),
-                        _ => {}
-                    }
-                }
-                parts.push(match (&lookup, &exactly) {
-                    (None, _) => reader.allowed(part, window).await?,
-                    (Some((lookup, _)), None) => reader.allowed_by(part, lookup, window).await?,
-                    (Some((lookup, _)), Some(exactly)) => {
-                        reader.allowed_by(part, lookup, window).await?.passing(exactly).await?
-                    }
-                });
-                layouts.push(layout);
-            }
-            let before = paths.len();
-            paths.extend(lookup.into_iter().flat_map(|(_, names)| names).map(|name| format!("value index {name}")));
-            let (parts, mut pieces) = (self.with_matches(filters, parts, &mut paths).await?, Vec::new());
-            for (rows, layout) in parts.into_iter().zip(layouts) {
-                let Some((kept, footer)) = layout else {
-                    pieces.push(Piece::kept(rows));
-                    continue;
-                };
-                let counted = (0..footer.groups.len()).filter(|group| veil.is_some() || kept.contains(group));
-                pieces.extend(counted.map(|group| Piece {
-                    rows: rows.within(footer.groups[group].clone()),
-                    is_kept: kept.contains(&group),
-                }));
-            }
-            if paths.len() == before {
-                paths.push("scan".into());
-                skipping.extend(veil.is_none().then(|| format!(", skipping {skipped} of {groups} row groups")));
-            }
-            pieces
-        };
+            self.through_parts(session, &reader, window, filters, veil.as_ref(), &mut way).await?;
+        }
+        let Way { pieces, bounds, mut paths, skipping } = way;
         paths.extend(paths.is_empty().then(|| "scan".into()));
         paths.iter().for_each(|path| self.scope.notes.used(path));
         let description = format!("table={}, via {}{skipping}", self.table.name, paths.join(", "));
         Ok(Source::new(description, wanted, pieces, window, bounds, veil, session.config().target_partitions()))
+    }
+
+    /// Takes every part, less what its statistics and its indexes rule out.
+    async fn through_parts(
+        &self,
+        session: &dyn Session,
+        reader: &TableReader,
+        window: Window,
+        filters: &[Expr],
+        veil: Option<&Veil>,
+        way: &mut Way,
+    ) -> Result<()> {
+        let plain = veil.map_or(filters, |veil| &veil.filters);
+        let pruner = Pruner::new(session, plain, &self.schema, &self.fields);
+        let lookup = lookup::of(&self.table, &Vec::from_iter(plain));
+        // Under rules, it must not show which parts have their index yet.
+        let exactly = lookup.as_ref().and(veil).and_then(|_| self.lasting(plain)).and_then(as_condition);
+        let lookup = lookup.filter(|_| veil.is_none() || exactly.is_some());
+        let (mut parts, mut layouts, mut groups, mut skipped) = (Vec::new(), Vec::new(), 0, 0);
+        for part in reader.parts.iter().filter(|part| part.may_show(window)) {
+            let layout = part.footer(&reader.files).await?.map(|footer| (pruner.kept_groups(&footer), footer));
+            if let Some((kept, footer)) = &layout {
+                (groups, skipped) = (groups + footer.groups.len(), skipped + footer.groups.len() - kept.len());
+                match (veil, kept.is_empty()) {
+                    (None, true) => continue,
+                    (None, false) => way.bounds.include(footer, kept),
+                    _ => {}
+                }
+            }
+            parts.push(match (&lookup, &exactly) {
+                (None, _) => reader.allowed(part, window).await?,
+                (Some((lookup, _)), None) => reader.allowed_by(part, lookup, window).await?,
+                (Some((lookup, _)), Some(exactly)) => {
+                    reader.allowed_by(part, lookup, window).await?.passing(exactly).await?
+                }
+            });
+            layouts.push(layout);
+        }
+        let before = way.paths.len();
+        way.paths.extend(lookup.into_iter().flat_map(|(_, names)| names).map(|name| format!("value index {name}")));
+        for (rows, layout) in self.with_matches(filters, parts, &mut way.paths).await?.into_iter().zip(layouts) {
+            let Some((kept, footer)) = layout else {
+                way.pieces.push(Piece::kept(rows));
+                continue;
+            };
+            let counted = (0..footer.groups.len()).filter(|group| veil.is_some() || kept.contains(group));
+            way.pieces.extend(counted.map(|group| Piece {
+                rows: rows.within(footer.groups[group].clone()),
+                is_kept: kept.contains(&group),
+            }));
+        }
+        if way.paths.len() == before {
+            way.paths.push("scan".into());
+            way.skipping.extend(veil.is_none().then(|| format!(", skipping {skipped} of {groups} row groups")));
+        }
+        Ok(())
     }
 }
 

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use arrow::datatypes::Schema;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::Expr;
-use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use quire_index::text::{Analyzer, Query};
 use quire_model::convert::convert;
 use quire_model::{Field, Result, SystemField, Table, Type};
@@ -13,8 +12,7 @@ use quire_proto::Index;
 use quire_store::{Allowed, Searched, Side};
 
 use super::TableScan;
-use crate::errors::Refused;
-use crate::plan::{Formula, folded};
+use crate::plan::{Formula, fields_read, folded};
 use crate::reads::Filter;
 use crate::search::{Call, Kind, side_by_side};
 
@@ -23,7 +21,7 @@ pub(super) struct Match {
     pub index: String,
     text: Expr,
     analyzer: Arc<Analyzer>,
-    query: Arc<Query>,
+    query: String,
     takes_any: bool,
 }
 
@@ -55,14 +53,8 @@ impl TableScan {
 
     /// The values of an expression over its columns, and the name of the index that holds them.
     pub async fn searched(&self, value: &Expr, method: &str) -> Result<(Arc<Searched>, Option<String>)> {
-        let is_read = |field: &&Field| value.column_refs().iter().any(|column| column.name == field.name);
-        let fields: Vec<_> = self.fields.iter().filter(is_read).cloned().collect();
-        let schema = DFSchema::try_from(Schema::new(Vec::from_iter(
-            fields.iter().map(|field| field.arrow().with_nullable(true)),
-        )))
-        .refused()?;
-        let formula = folded(unnormalize_col(value.clone()), &schema).refused()?;
-        let formula = Formula(self.scope.engine.state.create_physical_expr(formula, &schema).refused()?);
+        let fields = fields_read(value, &self.fields);
+        let formula = Formula::over(&self.scope.engine, value.clone(), &fields)?;
         let (masks, index, is_text) = (
             self.scope.sight(&self.table, &self.commands).await?.masks,
             self.index_for(value, method),
@@ -102,21 +94,22 @@ impl TableScan {
         };
         let index = self.index_for(text, Table::SEARCH).filter(|_| self.chosen.is_none())?.name.clone();
         let query = folded(query.clone(), &DFSchema::empty()).ok()?;
-        let query = Query::parse(&call.analyzer, query.as_literal()?.try_as_str()?.unwrap_or_default()).into();
+        let query = query.as_literal()?.try_as_str()?.unwrap_or_default().into();
         Some(Match { index, text: text.clone(), analyzer: call.analyzer.clone(), query, takes_any: *takes_any })
     }
 
     /// Each part's rows, less those that do not match.
     pub(super) async fn matching(&self, wanted: &Match, parts: Vec<Allowed>) -> Result<Vec<Allowed>> {
         let (searched, takes_any) = (self.searched(&wanted.text, Table::SEARCH).await?.0, wanted.takes_any);
+        let query = Arc::new(Query::parse(&wanted.analyzer, &wanted.query));
         let job = |rows: Allowed| {
-            let (searched, analyzer, query) = (searched.clone(), wanted.analyzer.clone(), wanted.query.clone());
+            let (searched, analyzer, query) = (searched.clone(), wanted.analyzer.clone(), query.clone());
             (rows.count(), async move {
                 let mut found = Vec::new();
                 for piece in rows.clone().pieces(&searched) {
                     found.push(piece.search_text(&searched, &analyzer, &query).await?.matching(&query, takes_any));
                 }
-                Ok(rows.less_all_but(found))
+                Ok(rows.joining(found))
             })
         };
         side_by_side(parts.into_iter().map(job).collect()).await

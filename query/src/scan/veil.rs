@@ -7,16 +7,13 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::{concat_batches, filter_record_batch};
-use arrow::datatypes::Schema;
-use datafusion::catalog::Session;
-use datafusion::common::DFSchema;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::{Field, Result, ipc};
 use quire_store::Batches;
 
-use crate::errors::Refused;
+use crate::Engine;
 use crate::govern::Masks;
 use crate::plan::Formula;
 
@@ -55,23 +52,14 @@ fn cannot_fail(filter: &Expr, fields: &[Field]) -> bool {
 
 impl Veil {
     pub fn new<'a>(
-        session: &dyn Session,
+        engine: &Engine,
         filters: impl Iterator<Item = &'a Expr>,
         fields: &Arc<[Field]>,
         masks: Arc<Masks>,
     ) -> Result<Self> {
         let filters: Vec<_> = filters.filter(|filter| cannot_fail(filter, fields)).cloned().collect();
-        let passes = conjunction(filters.iter().cloned()).map(|condition| {
-            let columns: Vec<_> = fields.iter().map(|field| field.arrow().with_nullable(true)).collect();
-            session.create_physical_expr(condition, &DFSchema::try_from(Schema::new(columns))?).map(Formula)
-        });
-        Ok(Self {
-            fields: fields.clone(),
-            inputs: masks.inputs(fields),
-            masks,
-            filters,
-            passes: passes.transpose().refused()?,
-        })
+        let passes = conjunction(filters.iter().cloned()).map(|condition| Formula::over(engine, condition, fields));
+        Ok(Self { fields: fields.clone(), inputs: masks.inputs(fields), masks, filters, passes: passes.transpose()? })
     }
 
     fn shown(&self, mut read: RecordBatch) -> Result<RecordBatch> {

@@ -12,7 +12,6 @@ use datafusion::logical_expr::expr::ScalarFunction;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, ExprSchemable, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility, lit,
 };
-use datafusion::physical_expr::create_physical_expr;
 use quire_index::text::{self, Analyzer, Found, Query};
 use quire_index::vector::{Metric, each_vector};
 use quire_model::convert::{convert, is_text};
@@ -20,8 +19,9 @@ use quire_model::names::shown;
 use quire_model::{Error, Result, Type, ipc, refuse};
 
 use super::Texts;
+use crate::Engine;
 use crate::errors::Refused;
-use crate::plan::{Cast, Formula, folded, has_subquery, on_arrays};
+use crate::plan::{Cast, Formula, has_subquery, on_arrays};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Kind {
@@ -74,7 +74,11 @@ pub(crate) fn function(name: &str) -> Option<Arc<ScalarUDF>> {
 }
 
 /// Gives a call its field's analyzer, and its arguments their types.
-pub(crate) fn conform(ScalarFunction { func, mut args }: ScalarFunction, schema: &DFSchema) -> Result<Expr> {
+pub(crate) fn conform(
+    engine: &Engine,
+    ScalarFunction { func, mut args }: ScalarFunction,
+    schema: &DFSchema,
+) -> Result<Expr> {
     let Some(mut call) = func.inner().downcast_ref::<Call>().cloned() else { return Ok(func.call(args)) };
     let wanted = if call.kind == Kind::Hybrid { 4 } else { 2 };
     if args.len() != wanted {
@@ -90,12 +94,12 @@ pub(crate) fn conform(ScalarFunction { func, mut args }: ScalarFunction, schema:
         call.analyzer = Analyzer::of_field(&args[0].to_field(schema).refused()?.1)?.into();
     }
     if matches!(call.kind, Kind::Distance(_) | Kind::Product | Kind::Hybrid) {
-        as_vectors(&mut args[wanted - 2..], schema)?;
+        as_vectors(engine, &mut args[wanted - 2..], schema)?;
     }
     Ok(ScalarUDF::from(call).call(args))
 }
 
-fn as_vectors(pair: &mut [Expr], schema: &DFSchema) -> Result<()> {
+fn as_vectors(engine: &Engine, pair: &mut [Expr], schema: &DFSchema) -> Result<()> {
     let dimensions_of = |value: &Expr| match value.get_type(schema) {
         Ok(DataType::FixedSizeList(_, dimensions)) => Some(dimensions),
         _ => None,
@@ -113,7 +117,7 @@ fn as_vectors(pair: &mut [Expr], schema: &DFSchema) -> Result<()> {
     };
     let in_place = |refusal: Error| Error { row: None, ..refusal.within(&place) };
     for value in pair.iter_mut().filter(|value| is_constant(value)) {
-        *value = worked_out(value).map_err(in_place)?;
+        *value = worked_out(engine, value).map_err(in_place)?;
     }
     let typed = pair.iter().filter(|value| value.try_as_col().is_some()).chain(pair.iter()).find_map(dimensions_of);
     let Some(dimensions) = typed.or_else(|| pair.iter().find_map(counted)) else { return Ok(()) };
@@ -135,15 +139,9 @@ fn as_vectors(pair: &mut [Expr], schema: &DFSchema) -> Result<()> {
 }
 
 /// Folding leaves a part that fails for the query to run into, where nothing would name the field.
-fn worked_out(constant: &Expr) -> Result<Expr> {
-    let nothing = DFSchema::empty();
-    let value = create_physical_expr(
-        &folded(constant.clone(), &nothing).refused()?,
-        &nothing,
-        &Default::default(),
-        &Default::default(),
-    );
-    let value = Formula(value.refused()?).evaluate(&ipc::batch(nothing.inner().clone(), Vec::new(), 1)?)?;
+fn worked_out(engine: &Engine, constant: &Expr) -> Result<Expr> {
+    let one_row = ipc::batch(DFSchema::empty().inner().clone(), Vec::new(), 1)?;
+    let value = Formula::over(engine, constant.clone(), &[])?.evaluate(&one_row)?;
     Ok(lit(ScalarValue::try_from_array(&value, 0).refused()?))
 }
 

@@ -1,6 +1,6 @@
 //! Runs a search over every part of a table, on all cores, and merges what the parts find.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::logical_expr::Expr;
@@ -8,6 +8,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use quire_index::Hit;
 use quire_index::text::{Analyzer, Query, Scorer, Tally};
 use quire_index::vector::{Method, Metric, Precision};
+use quire_model::threads::CORES;
 use quire_model::{Result, Table};
 use quire_store::{Allowed, TextPiece, Wanted};
 use roaring::RoaringTreemap;
@@ -23,13 +24,11 @@ where
     T: Send + 'static,
     F: Future<Output = Result<T>> + Send + 'static,
 {
-    static CORES: OnceLock<usize> = OnceLock::new();
     let is_shared = jobs.len() > 1 && jobs.iter().map(|(rows, _)| rows).sum::<u64>() >= SHARED_FROM_ROWS;
     let run = move |(_, job): (u64, F)| async move {
         if is_shared { SpawnedTask::spawn(job).join_unwind().await.map_err(std::io::Error::from)? } else { job.await }
     };
-    let cores = *CORES.get_or_init(|| std::thread::available_parallelism().map_or(1, usize::from));
-    stream::iter(jobs).map(run).buffered(2 * cores).try_collect().await
+    stream::iter(jobs).map(run).buffered(2 * *CORES).try_collect().await
 }
 
 fn merged(lists: impl IntoIterator<Item = Vec<Hit<u64>>>, wanted: Wanted) -> Vec<Hit<u64>> {

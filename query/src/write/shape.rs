@@ -26,7 +26,7 @@ use super::labels::{Heir, LABELS};
 use super::rights;
 use crate::Scope;
 use crate::errors::Refused;
-use crate::plan::{Formula, Planner};
+use crate::plan::{Formula, Planner, fields_read, row_schema};
 use crate::syntax::stored_expression;
 
 /// What a column of the input is for.
@@ -298,13 +298,11 @@ pub(crate) fn default_formula(scope: &Scope, text: &str) -> Result<(Formula, boo
 
 /// A check, over batches that start with these fields, and the fields that it reads.
 pub(crate) fn check_formula(scope: &Scope, fields: &[Field], text: &str) -> Result<(Formula, Vec<FieldId>)> {
-    let columns: Vec<_> = fields.iter().map(|field| field.arrow().with_nullable(true)).collect();
-    let (planner, schema) = (Planner::new(scope), DFSchema::try_from(Schema::new(columns)).refused()?);
+    let (planner, schema) = (Planner::new(scope), row_schema(None, fields)?);
     let condition = planner.expression(stored_expression(text)?, &schema)?;
     if condition.get_type(&schema).refused()? != DataType::Boolean {
         refuse!(TypeMismatch, "the check {} is not true or false", shown(text));
     }
-    let read = fields.iter().filter(|field| condition.column_refs().iter().any(|column| column.name == field.name));
-    let read = read.map(|field| field.id).collect();
+    let read = fields_read(&condition, fields).iter().map(|field| field.id).collect();
     Ok((planner.formula(condition, &schema)?, read))
 }

@@ -8,6 +8,7 @@ use std::net::IpAddr;
 
 use quire_model::catalog::ROOT;
 use quire_model::settings::Settings;
+use quire_model::threads::{CORES, blocking};
 use quire_model::{Error, Result, names, password};
 use tokio::sync::Semaphore;
 use tokio::time::sleep_until;
@@ -51,8 +52,7 @@ pub(crate) struct Logins {
 
 impl Logins {
     pub fn new(issuer: Option<Issuer>) -> Self {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self { issuer, throttle: Throttle::default(), checking: Semaphore::new(cores) }
+        Self { issuer, throttle: Throttle::default(), checking: Semaphore::new(*CORES) }
     }
 }
 
@@ -114,7 +114,7 @@ impl Reader {
                 Err(wrong_login())
             }
         };
-        let identity = tokio::task::spawn_blocking(check).await.map_err(std::io::Error::from)?;
+        let identity = blocking(check).await;
         match identity {
             Ok(_) => throttle.succeeded(&guesser),
             Err(_) => throttle.failed(guesser),

@@ -93,7 +93,7 @@ impl Analyzer {
             };
             analyzer.filters.push(filter);
         }
-        analyzer.fingerprint = hex(&digest.finalize()[..12]);
+        analyzer.fingerprint = hex::encode(&digest.finalize()[..12]);
         Ok(analyzer)
     }
 
@@ -130,15 +130,11 @@ impl Analyzer {
         }
         // No token starts with a space.
         Some(if term.len() > MAX_TERM_BYTES {
-            format!(" {}", hex(&Sha256::digest(term.as_bytes()))).into()
+            format!(" {}", hex::encode(Sha256::digest(term.as_bytes()))).into()
         } else {
             term
         })
     }
-}
-
-fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Latin letters and apostrophes become ASCII. Other scripts stay as they are.

@@ -11,7 +11,7 @@ mod search;
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::Float32Type;
 pub use index::{Directory, FORMAT, build, bytes_to_build, decode_vector};
-pub use kernels::{KERNELS, Kernels};
+pub use kernels::KERNELS;
 pub use metric::Metric;
 pub use search::{Method, Precision};
 

@@ -14,9 +14,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
+use quire_model::threads::blocking;
 use quire_model::{Error, Result, error, refuse};
 use quire_proto::{AuditAnchor, AuditRecord, Coordinator, Empty};
-use tokio::task::spawn_blocking;
 
 use self::chain::Chain;
 pub use self::entries::Entry;
@@ -174,8 +174,7 @@ impl Audit {
                 || AuditAnchor { chain: folder.clone(), node: self.node.clone(), ..AuditAnchor::default() };
             let anchor = anchors.iter().find(|anchor| anchor.chain == folder).cloned().unwrap_or_else(unanchored);
             let (disk, path, from_frame) = (self.disk.clone(), folder.clone(), anchor.next_frame);
-            let records = spawn_blocking(move || Wal::salvage(disk.as_ref(), &path, from_frame));
-            let records = records.await.map_err(std::io::Error::from)??;
+            let records = blocking(move || Wal::salvage(disk.as_ref(), &path, from_frame)).await?;
             let mut chain = Chain::new(anchor);
             chain.delete_strays(self).await?;
             chain.extend(self, &records, u64::MAX, true).await?;

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use flate2::Compression;
 use flate2::bufread::{DeflateDecoder, DeflateEncoder};
 use quire_model::envelope::Format;
+use quire_model::threads::blocking;
 use quire_model::{Result, error, refuse};
 use quire_proto::{AuditHead, AuditRun};
 use sha2::{Digest, Sha256};
-use tokio::task::spawn_blocking;
 
 use crate::objects::Objects;
 
@@ -49,7 +49,7 @@ pub(super) async fn write(
         DeflateEncoder::new(joined.as_slice(), Compression::fast()).read_to_end(&mut deflated)?;
         Result::<_>::Ok((hash, FORMAT.encode(&AuditRun { before: Some(before), records: deflated.into() })))
     };
-    let (hash, contents) = spawn_blocking(encode).await.map_err(std::io::Error::from)??;
+    let (hash, contents) = blocking(encode).await?;
     let run = quire_cache::describe(path, &contents);
     objects.put(&run.path, contents.into()).await?;
     Ok(AuditHead { run: Some(run), records: end, hash })
@@ -71,7 +71,7 @@ pub(super) async fn read(objects: &dyn Objects, head: &AuditHead) -> Result<(Aud
         }
         Ok((before, records))
     };
-    spawn_blocking(decode).await.map_err(std::io::Error::from)?
+    blocking(decode).await
 }
 
 fn inflated(deflated: &[u8]) -> Option<Vec<Bytes>> {

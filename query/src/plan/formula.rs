@@ -1,0 +1,54 @@
+//! Expressions that are worked out on batches of rows, outside a plan.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::datatypes::Schema;
+use datafusion::common::{DFSchema, ScalarValue, TableReference};
+use datafusion::logical_expr::Expr;
+use datafusion::logical_expr::expr_rewriter::unnormalize_col;
+use datafusion::physical_plan::PhysicalExpr;
+use quire_model::{Field, Result};
+
+use super::folded;
+use crate::Engine;
+use crate::errors::Refused;
+
+/// An expression over the columns of a batch, with no subquery.
+pub(crate) struct Formula(Arc<dyn PhysicalExpr>);
+
+impl Formula {
+    pub fn new(engine: &Engine, expression: Expr, schema: &DFSchema) -> Result<Self> {
+        // Some functions, such as `coalesce`, exist only until they are folded.
+        let expression = folded(expression, schema).refused()?;
+        engine.state.create_physical_expr(expression, schema).map(Self).refused()
+    }
+
+    /// For batches of exactly these fields.
+    pub fn over(engine: &Engine, expression: Expr, fields: &[Field]) -> Result<Self> {
+        Self::new(engine, unnormalize_col(expression), &row_schema(None, fields)?)
+    }
+
+    pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
+        self.0.evaluate(rows).and_then(|values| values.into_array(rows.num_rows())).refused()
+    }
+}
+
+/// Any of the fields may be NULL: a row may be older than a constraint, or not yet checked.
+pub(crate) fn row_schema(table: Option<&str>, fields: &[Field]) -> Result<DFSchema> {
+    let schema = Schema::new(Vec::from_iter(fields.iter().map(|field| field.arrow().with_nullable(true))));
+    match table {
+        Some(table) => DFSchema::try_from_qualified_schema(TableReference::bare(table), &schema).refused(),
+        None => DFSchema::try_from(schema).refused(),
+    }
+}
+
+pub(crate) fn fields_read(expression: &Expr, fields: &[Field]) -> Arc<[Field]> {
+    let columns = expression.column_refs();
+    fields.iter().filter(|field| columns.iter().any(|column| column.name == field.name)).cloned().collect()
+}
+
+/// The expression's value, if it is written out and has the field's very type.
+pub(crate) fn literal_for<'a>(field: &Field, value: &'a Expr) -> Option<&'a ScalarValue> {
+    value.as_literal().filter(|value| value.data_type() == field.ty.arrow())
+}
