@@ -12,6 +12,11 @@ use super::graph::{Graph, LINKS, NO_LINK, Walk};
 use super::kernels::{KERNELS, Line, prefetch};
 
 const BUILD_EFFORT: usize = 64;
+/// A thread inserts this many neighbouring rows before it takes others.
+const RUN_ROWS: usize = 256;
+const GATHERING_DEPTH: usize = 4;
+/// A round of insertion adds one row for this many that the graph has.
+const ROUND_SHARE: usize = 2;
 const MAX_LAYERS: usize = 16;
 /// The top layer is the highest with this many nodes.
 const MIN_ENTRIES: usize = 16;
@@ -55,20 +60,25 @@ pub(super) fn link(
             None => distinct.push(*row),
         }
     }
-    // Scattered, since rows that come sorted make a poor graph.
-    distinct.sort_unstable_by_key(|row| row.wrapping_mul(0x9E37_79B1));
-    let (built, next) = (Hnsw::new(LINKS, distinct.len(), MAX_LAYERS, BUILD_EFFORT, ByCodes), AtomicUsize::new(1));
+    let built = Hnsw::new(LINKS, distinct.len(), MAX_LAYERS, BUILD_EFFORT, ByCodes);
     let insert = |row: &u32| built.insert_slice((&point(codes, *row), *row as usize));
+    // Rows that come sorted make a poor graph, and scattered ones miss the processor's caches. So each round adds a
+    // random sample to the graph, with near rows together.
+    distinct.sort_unstable_by_key(|row| row.wrapping_mul(0x9E37_79B1));
     distinct.iter().take(1).for_each(insert);
-    std::thread::scope(|scope| {
-        for _ in 0..threads {
-            scope.spawn(|| {
-                std::iter::from_fn(|| distinct.get(next.fetch_add(1, Ordering::Relaxed)))
-                    .take_while(|_| !is_given_up())
-                    .for_each(insert);
-            });
-        }
-    });
+    let (mut start, total) = (1, distinct.len());
+    while start < total && !is_given_up() {
+        let (round, next) =
+            (&mut distinct[start..total.min(start + RUN_ROWS + start / ROUND_SHARE)], AtomicUsize::new(0));
+        gather_near(codes, round, GATHERING_DEPTH);
+        let next_run = || round.chunks(RUN_ROWS).nth(next.fetch_add(1, Ordering::Relaxed)).filter(|_| !is_given_up());
+        std::thread::scope(|scope| {
+            for _ in 0..threads {
+                scope.spawn(|| std::iter::from_fn(next_run).flatten().for_each(insert));
+            }
+        });
+        start += round.len();
+    }
     if is_given_up() {
         refuse!(Cancelled, "the index is no longer wanted");
     }
@@ -82,6 +92,30 @@ pub(super) fn link(
         }
     }
     Ok(graph)
+}
+
+/// Groups scattered rows by the nearest of the first few, and each group likewise.
+fn gather_near(codes: &Codes, rows: &mut [u32], depth: usize) {
+    if depth == 0 || rows.len() < 8 {
+        return;
+    }
+    let pivots = rows[..(rows.len() / 4).min(Ruler::AT_ONCE)].to_vec();
+    let nearest_pivot = |row: &u32| {
+        let (ruler, mut nearest) = (Ruler { codes, query: &codes.coded(*row), is_dot: false }, (f32::INFINITY, 0));
+        ruler.measure(&pivots, |pivot, measured| {
+            nearest = if measured < nearest.0 { (measured, pivot) } else { nearest }
+        });
+        (nearest.1, *row)
+    };
+    let mut placed = Vec::from_iter(rows.iter().map(nearest_pivot));
+    placed.sort_by_key(|(pivot, _)| *pivot);
+    let mut rest = rows;
+    for group in placed.chunk_by(|a, b| a.0 == b.0) {
+        let (own, others) = rest.split_at_mut(group.len());
+        own.iter_mut().zip(group).for_each(|(slot, (_, row))| *slot = *row);
+        gather_near(codes, own, depth - 1);
+        rest = others;
+    }
 }
 
 fn flat(built: &Hnsw<Line, ByCodes>, rows: usize) -> Graph {
