@@ -122,12 +122,27 @@ impl ScalarUDFImpl for Constant {
 pub(crate) struct Cast {
     name: String,
     pub to: Type,
+    /// What a refusal is to name.
+    place: Option<String>,
     signature: Signature,
 }
 
 impl Cast {
+    fn new(to: Type) -> Self {
+        Self {
+            name: format!("{CAST_PREFIX}{to}"),
+            to,
+            place: None,
+            signature: Signature::any(1, Volatility::Immutable),
+        }
+    }
+
     fn function(to: Type) -> ScalarUDF {
-        Self { name: format!("{CAST_PREFIX}{to}"), to, signature: Signature::any(1, Volatility::Immutable) }.into()
+        Self::new(to).into()
+    }
+
+    pub fn within(place: &str, value: Expr, to: Type) -> Expr {
+        ScalarUDF::from(Self { place: Some(place.into()), ..Self::new(to) }).call(vec![value])
     }
 
     pub fn of(value: Expr, to: Type) -> Expr {
@@ -153,7 +168,8 @@ impl ScalarUDFImpl for Cast {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Planned<ColumnarValue> {
-        on_arrays(&call.args, |values| convert(&values[0].0, &self.to))
+        let in_place = |refusal| self.place.iter().fold(refusal, quire_model::Error::within);
+        on_arrays(&call.args, |values| convert(&values[0].0, &self.to).map_err(in_place))
     }
 }
 

@@ -51,15 +51,17 @@ impl TableScan {
             .filter(|_| !self.reads_masked(value))
     }
 
-    /// The values of an expression over its columns, and the name of the index that holds them.
-    pub async fn searched(&self, value: &Expr, method: &str) -> Result<(Arc<Searched>, Option<String>)> {
+    /// The optimizer can move a search to another field than it was written on, where it keeps its analyzer.
+    pub fn text_index_for(&self, text: &Expr, analyzer: &Analyzer) -> Option<&Index> {
+        let own = Analyzer::of_field(&self.table.find(&text.try_as_col()?.name)?.arrow()).ok()?;
+        self.index_for(text, Table::SEARCH).filter(|_| own.fingerprint == analyzer.fingerprint)
+    }
+
+    /// The values of an expression over its columns, and any index that holds them.
+    pub async fn searched(&self, value: &Expr, index: Option<&Index>, is_text: bool) -> Result<Arc<Searched>> {
         let fields = fields_read(value, &self.fields);
         let formula = Formula::over(&self.scope.engine, value.clone(), &fields)?;
-        let (masks, index, is_text) = (
-            self.scope.sight(&self.table, &self.commands).await?.masks,
-            self.index_for(value, method),
-            method == Table::SEARCH,
-        );
+        let masks = self.scope.sight(&self.table, &self.commands).await?.masks;
         let searched = Searched {
             inputs: masks.inputs(&fields),
             side: index.map(|index| Side::of_index(&self.table, index)).transpose()?.and_then(|mut sides| sides.pop()),
@@ -68,7 +70,7 @@ impl TableScan {
                 if is_text { convert(&values, &Type::String) } else { Ok(values) }
             }),
         };
-        Ok((searched.into(), index.map(|index| index.name.clone())))
+        Ok(searched.into())
     }
 
     /// Every row that the caller sees. Any of them can change a score or a rank, so all count as read.
@@ -92,7 +94,7 @@ impl TableScan {
         let (call @ Call { kind: Kind::Matches { takes_any }, .. }, [text, query]) = Call::in_expr(filter)? else {
             return None;
         };
-        let index = self.index_for(text, Table::SEARCH).filter(|_| self.chosen.is_none())?.name.clone();
+        let index = self.text_index_for(text, &call.analyzer).filter(|_| self.chosen.is_none())?.name.clone();
         let query = folded(query.clone(), &DFSchema::empty()).ok()?;
         let query = query.as_literal()?.try_as_str()?.unwrap_or_default().into();
         Some(Match { index, text: text.clone(), analyzer: call.analyzer.clone(), query, takes_any: *takes_any })
@@ -100,7 +102,8 @@ impl TableScan {
 
     /// Each part's rows, less those that do not match.
     pub(super) async fn matching(&self, wanted: &Match, parts: Vec<Allowed>) -> Result<Vec<Allowed>> {
-        let (searched, takes_any) = (self.searched(&wanted.text, Table::SEARCH).await?.0, wanted.takes_any);
+        let index = self.text_index_for(&wanted.text, &wanted.analyzer);
+        let (searched, takes_any) = (self.searched(&wanted.text, index, true).await?, wanted.takes_any);
         let query = Arc::new(Query::parse(&wanted.analyzer, &wanted.query));
         let job = |rows: Allowed| {
             let (searched, analyzer, query) = (searched.clone(), wanted.analyzer.clone(), query.clone());

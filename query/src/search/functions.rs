@@ -120,7 +120,17 @@ fn as_vectors(engine: &Engine, pair: &mut [Expr], schema: &DFSchema) -> Result<(
         *value = worked_out(engine, value).map_err(in_place)?;
     }
     let typed = pair.iter().filter(|value| value.try_as_col().is_some()).chain(pair.iter()).find_map(dimensions_of);
-    let Some(dimensions) = typed.or_else(|| pair.iter().find_map(counted)) else { return Ok(()) };
+    let Some(dimensions) = typed.or_else(|| pair.iter().find_map(counted)) else {
+        let is_scalar = |ty: &DataType| ty.is_primitive() || *ty == DataType::Boolean;
+        let is_field_of_text = |value: &Expr, ty: &DataType| value.try_as_col().is_some() && is_text(ty);
+        if pair
+            .iter()
+            .any(|value| value.get_type(schema).is_ok_and(|ty| is_scalar(&ty) || is_field_of_text(value, &ty)))
+        {
+            refuse!(TypeMismatch, "a distance is between two vectors; cast a list with ::vector(n)");
+        }
+        return Ok(());
+    };
     let ty = Type::parse(&format!("vector({dimensions})"))?;
     for value in pair {
         *value = match value.as_literal() {
@@ -130,7 +140,7 @@ fn as_vectors(engine: &Engine, pair: &mut [Expr], schema: &DFSchema) -> Result<(
             }
             None => match dimensions_of(value) {
                 Some(own) if own != dimensions => refuse!(BadValue, "{place} has {dimensions} dimensions, not {own}"),
-                None if !matches!(value, Expr::Placeholder(_)) => Cast::of(value.clone(), ty.clone()),
+                None if !matches!(value, Expr::Placeholder(_)) => Cast::within(&place, value.clone(), ty.clone()),
                 _ => continue,
             },
         };

@@ -36,7 +36,9 @@ const MAX_EFFORT: i64 = 1_000_000;
 /// What the `LIMIT` above a step asks for.
 #[derive(Clone, Copy)]
 struct Asked {
+    /// With those of the `OFFSET`, and without.
     rows: Option<usize>,
+    limit: usize,
     precision: Precision,
     /// Whether no sort or `DISTINCT` lies between, so that the first rows of this step are the ones that are kept.
     is_direct: bool,
@@ -75,6 +77,7 @@ impl Settler<'_> {
         Asked {
             is_direct: false,
             rows: None,
+            limit: 0,
             precision: if self.scope.settings.approximate { Precision::Approximate(None) } else { Precision::Exact },
         }
     }
@@ -168,7 +171,8 @@ impl Settler<'_> {
             }
         }
         let rows = numbers.into_iter().try_fold(0usize, |sum, number| sum.checked_add(number?.try_into().ok()?));
-        Ok(Asked { is_direct: true, rows: rows.filter(|rows| *rows > 0), precision })
+        let limit = numbers[0].and_then(|limit| limit.try_into().ok()).unwrap_or(0);
+        Ok(Asked { is_direct: true, rows: rows.filter(|rows| *rows > 0), limit, precision })
     }
 
     async fn query_text(&self, call: &Call, query: &Expr) -> Result<Option<Query>> {
@@ -253,7 +257,7 @@ impl Settler<'_> {
                 "search::hybrid takes a text and a vector of one table's ungrouped rows, and one query for each; its WHERE cannot be random or read an outer query"
             );
         };
-        let wanted = Wanted { count: asked.rows.unwrap_or(0).max(FUSED_ROWS), with_ties: false };
+        let wanted = Wanted { count: asked.limit.max(FUSED_ROWS), with_ties: false };
         let (passing, mut scores) = (self.passing(input, origin).await?, HashMap::new());
         let mut lists = vec![texts.best(passing.clone(), None, wanted).await?];
         if let Some(query) = query {
@@ -301,8 +305,18 @@ impl Settler<'_> {
                 }
                 let Some(Some(query)) = self.query_vector(&arguments[1 - stored]).await? else { return Ok(sort) };
                 let passing = self.passing(input, &origin).await?;
+                // A subtraction can round different distances into a tie, so the next row must be clearly farther.
+                let may_round =
+                    wanted.with_ties && precision == Precision::Exact && *key != origin.expr.clone().unalias();
+                let wanted = Wanted { count: count.saturating_add(may_round.into()), ..wanted };
                 let found =
                     nearest(&origin.scan, &arguments[stored], metric, query, passing, wanted, precision).await?;
+                let is_close = |kept: f64, next: f64| (kept - next).abs() <= 4.0 * f64::EPSILON * kept.abs().max(1.0);
+                if may_round
+                    && found.hits.get(count).is_some_and(|next| is_close(found.hits[count - 1].score, next.score))
+                {
+                    return Ok(sort);
+                }
                 let needs_nulls = found.has_nulls && (first.nulls_first || found.hits.len() < count);
                 ((!needs_nulls).then(|| ids(&found.hits)), found.path)
             }

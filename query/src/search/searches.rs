@@ -8,8 +8,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use quire_index::Hit;
 use quire_index::text::{Analyzer, Query, Scorer, Tally};
 use quire_index::vector::{Method, Metric, Precision};
+use quire_model::Result;
 use quire_model::threads::CORES;
-use quire_model::{Result, Table};
 use quire_store::{Allowed, TextPiece, Wanted};
 use roaring::RoaringTreemap;
 
@@ -54,7 +54,8 @@ pub(crate) struct Texts {
 
 impl Texts {
     pub async fn new(scan: &TableScan, text: &Expr, analyzer: &Arc<Analyzer>, query: Query) -> Result<Self> {
-        let ((searched, index), query) = (scan.searched(text, Table::SEARCH).await?, Arc::new(query));
+        let (index, query) = (scan.text_index_for(text, analyzer), Arc::new(query));
+        let (searched, index) = (scan.searched(text, index, true).await?, index.map(|index| index.name.clone()));
         let job = |piece: Allowed| {
             let (searched, analyzer, query) = (searched.clone(), analyzer.clone(), query.clone());
             (piece.count(), async move {
@@ -108,7 +109,8 @@ pub(super) async fn nearest(
     wanted: Wanted,
     precision: Precision,
 ) -> Result<Nearest> {
-    let (searched, index) = scan.searched(vectors, metric.word()).await?;
+    let index = scan.index_for(vectors, metric.word());
+    let (searched, index) = (scan.searched(vectors, index, false).await?, index.map(|index| &index.name));
     let job = |piece: Allowed| {
         let (searched, query, passing) = (searched.clone(), query.clone(), passing.clone());
         (piece.count(), async move {
