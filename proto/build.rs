@@ -2,30 +2,56 @@
 
 use std::fmt::Write;
 
-/// Writes one object-safe trait a service. A role implements it, and so can a network client.
+/// Writes one object-safe trait a service, which a role implements. `Remote` implements it too, by sending each call as
+/// bytes, and `serve_<service>` takes those bytes to the role.
 struct Traits;
 
 impl prost_build::ServiceGenerator for Traits {
     fn generate(&mut self, service: prost_build::Service, out: &mut String) {
-        service.comments.append_with_indent(0, out);
-        let _ = writeln!(out, "#[async_trait::async_trait]\npub trait {}: Send + Sync + 'static {{", service.name);
+        let (mut declared, mut sent, mut served) = (String::new(), String::new(), String::new());
         for method in service.methods {
-            method.comments.append_with_indent(1, out);
-            let prost_build::Method { name, input_type, output_type, .. } = method;
-            let _ = writeln!(out, "async fn {name}(&self, request: {input_type}) -> Result<{output_type}, Refusal>;");
+            method.comments.append_with_indent(1, &mut declared);
+            let prost_build::Method { name, proto_name, input_type, output_type, .. } = method;
+            let head = format!("async fn {name}(&self, request: {input_type}) -> Result<{output_type}, Refusal>");
+            let path = format!("/{}.{}/{proto_name}", service.package, service.name);
+            let _ = writeln!(declared, "{head};");
+            let _ = writeln!(sent, "{head} {{ decoded(self.0.call({path:?}, encoded(&request)).await?) }}");
+            let _ = writeln!(served, "{path:?} => Ok(encoded(&role.{name}(decoded(request)?).await?)),");
         }
-        out.push_str("}\n");
+        service.comments.append_with_indent(0, out);
+        let (name, snake_name) = (&service.name, service.name.to_lowercase());
+        let _ = writeln!(
+            out,
+            "#[async_trait::async_trait]
+            pub trait {name}: Send + Sync + 'static {{ {declared} }}
+            #[async_trait::async_trait]
+            impl {name} for Remote {{ {sent} }}
+            pub async fn serve_{snake_name}(role: &dyn {name}, path: &str, request: Bytes) -> Result<Bytes, Refusal> {{
+                match path {{ {served} _ => Err(unknown(path)) }}
+            }}"
+        );
     }
 }
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=quire");
-    let files = ["access", "audit", "catalog", "storage", "search", "coordinator", "writer", "indexer", "flight"]
-        .map(|name| format!("quire/{name}.proto"));
+    let files = [
+        "access",
+        "audit",
+        "catalog",
+        "storage",
+        "search",
+        "cluster",
+        "coordinator",
+        "raft",
+        "writer",
+        "indexer",
+        "flight",
+    ];
     prost_build::Config::new()
         .bytes(["."])
         .btree_map(["."])
         .service_generator(Box::new(Traits))
-        .compile_fds(protox::compile(files, ["."])?)?;
+        .compile_fds(protox::compile(files.map(|name| format!("quire/{name}.proto")), ["."])?)?;
     Ok(())
 }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use quire_model::{Clock, Result, Timestamp, error};
 use quire_store::disk::{Disk, DiskFile};
-use quire_store::objects::Objects;
+use quire_store::objects::{Listed, Objects};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
@@ -43,6 +43,8 @@ pub struct State {
     /// No file can be made, and no object put.
     pub is_full: bool,
     pub fails_syncs: bool,
+    /// Whether the WAL is in the object store too.
+    pub is_shared: bool,
     pub clock: i64,
     /// With none, the indexer works only when a statement asks it to.
     pub index_every: Option<Duration>,
@@ -219,13 +221,26 @@ impl Objects for Handle {
             .ok_or_else(|| error!(Damaged, "{path} is missing"))
     }
 
-    async fn delete(&self, path: &str) -> Result<()> {
-        Ok(self.call(false, |state| Ok(state.objects.remove(path))).map(drop)?)
+    async fn create(&self, path: &str, contents: Bytes) -> Result<Bytes> {
+        Ok(self.call(true, |state| Ok(state.objects.entry(path.into()).or_insert(contents).clone()))?)
     }
 
-    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        Ok(self
-            .call(false, |state| Ok(state.objects.keys().filter(|path| path.starts_with(prefix)).cloned().collect()))?)
+    async fn find(&self, path: &str) -> Result<Option<Bytes>> {
+        Ok(self.call(false, |state| Ok(state.objects.get(path).cloned()))?)
+    }
+
+    async fn delete(&self, paths: &[String]) -> Result<()> {
+        Ok(paths.iter().try_for_each(|path| self.call(false, |state| Ok(state.objects.remove(path))).map(drop))?)
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
+        let (prefix, listed) = (format!("{folder}/"), |(path, contents): (&String, &Bytes)| Listed {
+            path: path.clone(),
+            bytes: contents.len() as u64,
+        });
+        Ok(self.call(false, |state| {
+            Ok(state.objects.iter().filter(|(path, _)| path.starts_with(&prefix)).map(listed).collect())
+        })?)
     }
 }
 

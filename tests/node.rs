@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::TryStreamExt;
-use quire_cli::node::{Node, Parts};
+use quire_cli::node::Node;
+use quire_cli::parts::{DEFAULT_LEASE, Parts};
 use quire_model::Result;
 use quire_model::convert::value_text;
 use quire_reader::{Connection, Reader, Request, Rows};
-use quire_store::Sizes;
+use quire_store::{Lease, Sizes};
 use quire_writer::Limits;
 use tempfile::TempDir;
 
@@ -59,8 +60,15 @@ pub struct Running {
 impl Running {
     pub async fn start(machine: &Machine, limits: Limits) -> Result<Self> {
         let spill = tempfile::tempdir().unwrap();
+        let is_shared = machine.state.lock().is_shared;
         let parts = Parts {
-            name: "test".into(),
+            lease: Lease::new("test", DEFAULT_LEASE),
+            roles: quire_proto::Role::ALL.into(),
+            coordinators: vec!["test".into()],
+            peering: None,
+            is_shared,
+            recovers: false,
+            cluster_file: None,
             raft: machine.handle("raft"),
             wal: machine.handle("wal"),
             audit: machine.handle("audit"),
@@ -87,11 +95,8 @@ impl Running {
     }
 
     pub fn connect_as(&self, user: &str) -> Client {
-        Client {
-            user: user.into(),
-            reader: self.node.reader.clone(),
-            connection: Arc::new(self.node.reader.trust(user, "test", "test").unwrap()),
-        }
+        let reader = self.node.reader.clone().unwrap();
+        Client { user: user.into(), connection: Arc::new(reader.trust(user, "test", "test").unwrap()), reader }
     }
 
     pub async fn cut_power(self) {

@@ -1,13 +1,18 @@
 //! The command line. A flag beats its environment variable, which beats its key in the configuration file.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
 use quire_connectors::{DateFormat, DecimalMark, Encoding};
 use quire_model::names::suggestion;
+use tonic::codegen::http::uri::Authority;
+use url::Url;
 
 /// A database that can say what was known, when, and from whom.
 #[derive(Parser)]
@@ -28,6 +33,8 @@ pub enum Command {
     Sql(Sql),
     /// Load CSV, TSV, JSON, JSON Lines or Parquet files, plain or gzipped, in one transaction
     Load(Load),
+    /// Show the cluster, or change its coordinators
+    Cluster(Cluster),
     /// Take a tour on a temporary node
     Demo,
 }
@@ -37,7 +44,7 @@ pub struct Serve {
     /// This node's folder
     #[arg(long, value_name = "DIR", default_value = "./quire-data")]
     pub data: PathBuf,
-    /// The roles to run; one node runs all four
+    /// The roles to run
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "coordinator,writer,reader,indexer")]
     pub roles: Vec<Role>,
     /// Where Flight SQL listens
@@ -49,12 +56,27 @@ pub struct Serve {
     /// Kept for the Postgres wire; nothing listens there
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8816")]
     pub pg_addr: String,
-    /// Names this node; nothing listens there
+    /// Where other nodes connect, once there is a --cluster-secret
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8818")]
     pub peer_addr: String,
-    /// Names this node, in place of --peer-addr
-    #[arg(long, value_name = "HOST:PORT")]
+    /// Where other nodes reach this one, and so its name [default: --peer-addr]
+    #[arg(long, value_name = "HOST:PORT", value_parser = address)]
     pub advertise_addr: Option<String>,
+    /// The coordinators' advertised addresses; at the first start they form the group [default: this node]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = address)]
+    pub coordinators: Vec<String>,
+    /// The same on every node; without it the peer port is closed
+    #[arg(long, value_name = "TEXT", hide_default_value = true)]
+    pub cluster_secret: Option<String>,
+    /// How long a node may serve without hearing from the coordinators
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = lease)]
+    pub lease: Duration,
+    /// Let new coordinators take over a store that holds a cluster, and fence that one
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    pub recover: bool,
+    /// For the chaos tests: a file with the microseconds to add to the clock
+    #[arg(long, hide = true)]
+    pub clock_skew_file: Option<PathBuf>,
     /// The default of the setting `durability`
     #[arg(long, value_parser = ["sync", "async"], default_value = "sync")]
     pub durability: String,
@@ -70,7 +92,58 @@ pub struct Serve {
     #[arg(long, value_name = "CLAIM")]
     pub oidc_roles_claim: Option<String>,
     #[command(flatten)]
-    pub budget: Budget,
+    pub resources: Resources,
+}
+
+impl Serve {
+    pub fn name(&self) -> &str {
+        self.advertise_addr.as_ref().unwrap_or(&self.peer_addr)
+    }
+
+    fn check_cluster(&self) -> Result<(), &'static str> {
+        let has_all_roles = Role::value_variants().iter().all(|role| self.roles.contains(role));
+        let has_others = !has_all_roles || self.coordinators.iter().any(|name| name != self.name());
+        let is_reachable =
+            self.name().parse().ok().is_none_or(|at: SocketAddr| !at.ip().is_unspecified() && at.port() > 0);
+        let is_listed = self.coordinators.is_empty() || self.coordinators.iter().any(|name| name == self.name());
+        Err(match &self.cluster_secret {
+            None if has_others => "a node that works with others needs --cluster-secret",
+            _ if has_others && self.resources.object_store.is_none() => {
+                "a node that works with others needs --object-store"
+            }
+            _ if is_listed && !self.roles.contains(&Role::Coordinator) => {
+                "a node that is no coordinator needs --coordinators, without its own address"
+            }
+            _ if self.recover && self.resources.object_store.is_none() => "--recover needs --object-store",
+            Some(secret) if secret.is_empty() => "--cluster-secret is empty",
+            Some(_) if !is_reachable => "other nodes cannot connect to this --peer-addr; give --advertise-addr",
+            _ => return Ok(()),
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Cluster {
+    #[command(subcommand)]
+    pub action: ClusterAction,
+    #[command(flatten)]
+    pub connect: Connect,
+}
+
+#[derive(Subcommand)]
+pub enum ClusterAction {
+    /// List the nodes, and each branch's writer
+    Status,
+    /// Give a running coordinator a vote, once it has caught up
+    Add {
+        /// Its advertised address
+        node: String,
+    },
+    /// Take a coordinator's vote away, or forget a node that has stopped
+    Remove {
+        /// Its advertised address
+        node: String,
+    },
 }
 
 #[derive(Args, Default)]
@@ -106,7 +179,10 @@ pub enum Role {
 }
 
 #[derive(Args, Clone, Default)]
-pub struct Budget {
+pub struct Resources {
+    /// file:///path, s3://bucket/prefix or gs://bucket/prefix [default: objects/ in the node's folder]
+    #[arg(long, value_name = "URL", value_parser = store)]
+    pub object_store: Option<Url>,
     /// Such as 512MiB [default: half of the machine's or container's memory]
     #[arg(long, value_name = "SIZE", value_parser = memory_size)]
     pub memory_limit: Option<ByteSize>,
@@ -141,7 +217,7 @@ pub struct Connect {
     #[command(flatten, next_help_heading = "With grpc+tls://")]
     pub tls: TlsFiles,
     #[command(flatten, next_help_heading = "With --data")]
-    pub budget: Budget,
+    pub resources: Resources,
 }
 
 #[derive(Args)]
@@ -212,10 +288,25 @@ pub struct Load {
 }
 
 /// Flags of features that are not built. To ignore one would promise what is not done.
-const NOT_BUILT: [&str; 6] = ["object-store", "coordinators", "cluster-secret", "lease", "recover", "cache-size"];
+const NOT_BUILT: [&str; 1] = ["cache-size"];
 
 fn memory_size(text: &str) -> Result<ByteSize, String> {
     Some(text.parse()?).filter(|size| *size >= ByteSize::mib(64)).ok_or_else(|| "a node needs at least 64MiB".into())
+}
+
+fn store(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text).ok().filter(|url| ["file", "s3", "gs"].contains(&url.scheme()));
+    url.ok_or("expected file:///absolute/path, s3://bucket/prefix or gs://bucket/prefix")
+}
+
+fn address(text: &str) -> Result<String, &'static str> {
+    let is_valid = |at: Authority| at.port_u16().is_some() && !at.host().is_empty() && !text.contains('@');
+    text.trim().parse().is_ok_and(is_valid).then(|| text.trim().into()).ok_or("expected HOST:PORT")
+}
+
+fn lease(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(600);
+    humantime::parse_duration(text).ok().filter(|lease| allowed.contains(lease)).ok_or("expected a time from 1s to 10m")
 }
 
 fn url(text: &str) -> Result<String, &'static str> {
@@ -256,7 +347,10 @@ pub fn parse() -> Command {
     let mut program = Program::command().mut_subcommands(|command| {
         let unbuilt = NOT_BUILT.map(|flag| clap::Arg::new(flag).long(flag).num_args(0..=1).hide(true));
         let command = if command.get_name() == "demo" { command } else { command.args(unbuilt) };
+        // So that they can follow `cluster status`.
+        let has_actions = command.has_subcommands();
         command.mut_args(|argument| {
+            let argument = argument.global(has_actions);
             match argument.get_long().map(|flag| format!("QUIRE_{}", flag.to_uppercase().replace('-', "_"))) {
                 Some(variable) => argument.env(variable).hide_env(true),
                 None => argument,
@@ -278,7 +372,10 @@ pub fn parse() -> Command {
         program.error(ErrorKind::UnknownArgument, format!("[0A000] --{flag} is not supported yet")).exit();
     }
     let mut command = Program::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit()).command;
-    if let Command::Sql(Sql { connect, .. }) | Command::Load(Load { connect, .. }) = &mut command {
+    if let Command::Sql(Sql { connect, .. })
+    | Command::Load(Load { connect, .. })
+    | Command::Cluster(Cluster { connect, .. }) = &mut command
+    {
         choose_node(connect, given).unwrap_or_else(|cause| program.error(ErrorKind::ArgumentConflict, cause).exit());
     }
     check_pairs(&command).unwrap_or_else(|cause| program.error(ErrorKind::MissingRequiredArgument, cause).exit());
@@ -291,6 +388,7 @@ fn check_pairs(command: &Command) -> Result<(), &'static str> {
         Command::Serve(Serve { tls, .. })
         | Command::Sql(Sql { connect: Connect { tls, .. }, .. })
         | Command::Load(Load { connect: Connect { tls, .. }, .. })
+        | Command::Cluster(Cluster { connect: Connect { tls, .. }, .. })
             if tls.tls_cert.is_some() != tls.tls_key.is_some() =>
         {
             Err("--tls-cert and --tls-key go together")
@@ -304,7 +402,10 @@ fn check_pairs(command: &Command) -> Result<(), &'static str> {
         Command::Serve(serve) if serve.oidc_roles_claim.is_some() && serve.oidc_issuer.is_none() => {
             Err("--oidc-roles-claim needs --oidc-issuer")
         }
-        Command::Sql(Sql { connect, .. }) | Command::Load(Load { connect, .. })
+        Command::Serve(serve) => serve.check_cluster(),
+        Command::Sql(Sql { connect, .. })
+        | Command::Load(Load { connect, .. })
+        | Command::Cluster(Cluster { connect, .. })
             if connect.tls.are_given() && connect.url.as_ref().is_some_and(|url| !url.starts_with("grpc+tls:")) =>
         {
             Err("the --tls-* flags need a grpc+tls:// URL")

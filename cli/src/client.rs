@@ -20,12 +20,14 @@ use quire_doors::flight::{ABORT, Flight, WINDOW_BYTES, refusal};
 use quire_model::catalog::ROOT;
 use quire_model::{Code, Error, Result, error, refuse};
 use quire_reader::{Rows, is_token};
+use quire_store::Lease;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
 
 use crate::arguments::{Connect, TlsFiles};
-use crate::node::{Node, Parts};
+use crate::node::Node;
+use crate::parts::{DEFAULT_LEASE, Parts};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:8815";
 const PROGRAM: &str = concat!("quire/", env!("CARGO_PKG_VERSION"));
@@ -106,9 +108,10 @@ impl Client {
 
     async fn on_folder(data: &Path, to: &Connect) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0").await?;
-        let (node, stop) =
-            (Node::start(Parts::in_folder(data, "embedded", &to.budget)?).await?, CancellationToken::new());
-        let (door, address) = (Flight::new(node.reader.clone()), listener.local_addr()?.to_string());
+        let parts = Parts::in_folder(data, Lease::new("embedded", DEFAULT_LEASE), &to.resources)?;
+        let (node, stop) = (Node::start(parts).await?, CancellationToken::new());
+        let reader = node.reader.clone().ok_or_else(|| error!(Internal, "the node has no reader"))?;
+        let (door, address) = (Flight::new(reader), listener.local_addr()?.to_string());
         let Ok(token) = door.trusted_token(to.user.as_deref().unwrap_or(ROOT), PROGRAM) else {
             node.stop(false).await;
             refuse!(WrongLogin, "there is no such user, or it is disabled");
@@ -235,7 +238,7 @@ impl Client {
 }
 
 /// Without a CA, the server's certificate must be one that the machine trusts.
-fn tls_config(files: &TlsFiles) -> Result<ClientTlsConfig> {
+pub(crate) fn tls_config(files: &TlsFiles) -> Result<ClientTlsConfig> {
     let read = |path: &Path| std::fs::read(path).map_err(|cause| Error::from(cause).within(path.display()));
     let config = match &files.tls_ca {
         Some(ca) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(ca)?)),

@@ -2,9 +2,12 @@
 
 pub mod arguments;
 pub mod client;
+mod clock;
+pub mod cluster;
 pub mod demo;
 pub mod load;
 pub mod node;
+pub mod parts;
 mod print;
 pub mod serve;
 mod shell;

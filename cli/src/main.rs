@@ -2,7 +2,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use quire_cli::arguments::{self, Command};
-use quire_cli::{demo, load, node, serve, sql};
+use quire_cli::{cluster, demo, load, node, serve, sql};
 use quire_model::{Result, names};
 use tracing_subscriber::EnvFilter;
 
@@ -11,8 +11,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let command = arguments::parse();
-    let usual =
-        if matches!(command, Command::Serve(_)) { "warn,quire=info,openraft=error" } else { "warn,openraft=error" };
+    let usual = if matches!(command, Command::Serve(_)) { "warn,quire=info,openraft=off" } else { "warn,openraft=off" };
     let filter = EnvFilter::try_from_env("QUIRE_LOG").unwrap_or_else(|_| usual.into());
     tracing_subscriber::fmt()
         .with_env_filter(filter)
@@ -35,6 +34,7 @@ fn run(command: Command) -> Result<()> {
             Command::Serve(arguments) => serve::run(arguments).await,
             Command::Sql(arguments) => sql::run(arguments).await,
             Command::Load(arguments) => load::run(arguments).await,
+            Command::Cluster(arguments) => cluster::run(arguments).await,
             Command::Demo => demo::run().await,
         }
     });

@@ -1,32 +1,25 @@
-//! Wires the four roles of one node together. Each is given the others only as the services of `proto`.
+//! Wires the roles of one node together. Each is given the others only as the services of `proto`.
 
-use std::fs::{self, File, OpenOptions, TryLockError};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
+use std::fs::{self, File};
+use std::future::pending;
+use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use quire_coordinator::Coordinator;
 use quire_indexer::Indexer;
-use quire_model::catalog::{ROOT, first_entries};
-use quire_model::settings::Settings;
-use quire_model::{Clock, Error, Result, SystemClock, error, password, refuse};
-use quire_proto::{Coordinator as _, Definition};
+use quire_model::{Error, Result, error, refuse};
+use quire_peers::{Peers, Wire};
+use quire_proto::{Member, Role};
 use quire_query::{Engine, Governance};
-use quire_reader::{Issuer, Reader};
+use quire_reader::Reader;
 use quire_store::audit::Audit;
-use quire_store::disk::{Disk, LocalDisk, create_folder, sync_path};
-use quire_store::objects::{LocalObjects, Objects};
-use quire_store::{Branches, CatalogCopy, Files, layout};
-use quire_writer::{Context, Limits, Writer};
-use sysinfo::System;
+use quire_store::disk::sync_path;
+use quire_store::{Applicant, Branches, Files, Lease, View, claims};
+use quire_writer::Writer;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use crate::arguments::Budget;
-
-const DEFAULT_SPILL_BYTES: u64 = 50 << 30;
-const DEFAULT_ACL_BUDGET: usize = 100_000;
-const RAFT_SNAPSHOT_EVERY: u64 = 1000;
+use crate::parts::{Parts, Peering};
 
 /// Its threads have room for the deepest statement that the limits allow. Stack that is not used costs no memory.
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
@@ -37,185 +30,206 @@ pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
         .build()
 }
 
-/// All that a node reaches outside itself. Tests give it disks, a store and a clock that they control.
-pub struct Parts {
-    pub name: String,
-    pub raft: Arc<dyn Disk>,
-    pub wal: Arc<dyn Disk>,
-    pub audit: Arc<dyn Disk>,
-    pub objects: Arc<dyn Objects>,
-    pub clock: Arc<dyn Clock>,
-    pub memory_bytes: usize,
-    pub limits: Limits,
-    pub raft_snapshot_every: u64,
-    /// How often the indexer looks for work.
-    pub index_every: Duration,
-    /// How often the audit goes to the object store.
-    pub ship_every: Duration,
-    pub acl_budget: usize,
-    pub issuer: Option<Issuer>,
-    pub spill_folder: PathBuf,
-    pub spill_bytes: u64,
-    pub defaults: Settings,
-    /// Asked for on the first start only.
-    pub root_password: Box<dyn FnOnce() -> Result<String> + Send>,
-    /// Kept for as long as the node runs.
-    pub lock: Option<File>,
-}
-
-impl Parts {
-    /// The parts of a node that keeps everything in one folder, which it locks.
-    pub fn in_folder(data: &Path, name: &str, budget: &Budget) -> Result<Self> {
-        Self::open(data, name, budget).map_err(|cause| cause.within(data.display()))
-    }
-
-    fn open(data: &Path, name: &str, budget: &Budget) -> Result<Self> {
-        create_folder(data)?;
-        let lock = OpenOptions::new().create(true).append(true).open(data.join("lock"))?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => {
-                refuse!(InUse, "another quire process is using this folder; stop it, or connect to it with --url")
-            }
-            locked => locked.map_err(std::io::Error::from)?,
-        }
-        let spill_folder = data.join("cache/spill");
-        if spill_folder.exists() {
-            fs::remove_dir_all(&spill_folder)?;
-        }
-        fs::create_dir_all(&spill_folder)?;
-        let memory_bytes =
-            budget.memory_limit.map_or_else(|| machine_memory_bytes().map(|all| all / 2), |limit| Ok(limit.as_u64()))?
-                as usize;
-        let password_file = data.join("root.password");
-        Ok(Self {
-            name: name.into(),
-            raft: Arc::new(LocalDisk::open(&data.join("raft"))?),
-            wal: Arc::new(LocalDisk::open(&data.join("wal"))?),
-            audit: Arc::new(LocalDisk::open(&data.join("audit"))?),
-            objects: Arc::new(LocalObjects::open(&data.join("objects"))?),
-            clock: Arc::new(SystemClock),
-            memory_bytes,
-            limits: Limits::within(memory_bytes),
-            raft_snapshot_every: RAFT_SNAPSHOT_EVERY,
-            index_every: Duration::from_secs(1),
-            ship_every: Duration::from_secs(1),
-            acl_budget: budget.acl_budget.unwrap_or(DEFAULT_ACL_BUDGET),
-            issuer: None,
-            spill_folder,
-            spill_bytes: budget.spill_limit.map_or(DEFAULT_SPILL_BYTES, |limit| limit.as_u64()),
-            defaults: Settings::default(),
-            root_password: Box::new(move || root_password(&password_file)),
-            lock: Some(lock),
-        })
-    }
-}
-
-fn machine_memory_bytes() -> Result<u64> {
-    let mut system =
-        System::new().map_err(|cause| error!(Io, "cannot tell the machine's memory; give --memory-limit: {cause}"))?;
-    system.refresh_memory();
-    Ok(system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory).min(system.total_memory()))
-}
-
-fn root_password(path: &Path) -> Result<String> {
-    if let Some(given) = std::env::var("QUIRE_ROOT_PASSWORD").ok().filter(|given| !given.is_empty()) {
-        return Ok(given);
-    }
-    let made = password::secret();
-    let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-    writeln!(file, "{made}")?;
-    path.ancestors().take(2).try_for_each(sync_path)?;
-    tracing::info!(file = %path.display(), "made root's password");
-    Ok(made)
-}
-
 pub struct Node {
-    pub reader: Arc<Reader>,
-    writer: Arc<Writer>,
-    indexer: Arc<Indexer>,
-    coordinator: Arc<Coordinator>,
-    audit: Arc<Audit>,
+    pub reader: Option<Arc<Reader>>,
+    writer: Option<Arc<Writer>>,
+    indexer: Option<Arc<Indexer>>,
+    coordinator: Option<Arc<Coordinator>>,
+    audit: Option<Arc<Audit>>,
+    branches: Arc<Branches>,
+    peers: Arc<Peers>,
+    has_peers: bool,
+    peer_door: CancellationToken,
     _lock: Option<File>,
 }
 
 impl Node {
-    /// Returns once every branch is recovered.
-    pub async fn start(parts: Parts) -> Result<Self> {
-        let coordinator = Coordinator::start(&parts.name, parts.raft.clone(), parts.raft_snapshot_every).await?;
-        let node = Self::start_others(parts, coordinator.clone()).await;
-        if node.is_err() {
-            coordinator.stop().await;
+    /// Returns once the node has a lease and takes work. One with no peers has then recovered every branch.
+    pub async fn start(mut parts: Parts) -> Result<Self> {
+        if parts.is_shared {
+            claims::check_create_only(parts.objects.as_ref()).await?;
         }
-        node
-    }
-
-    async fn start_others(parts: Parts, coordinator: Arc<Coordinator>) -> Result<Self> {
-        let Parts { name, raft, wal, objects, clock, memory_bytes, limits, .. } = parts;
-        let catalog = CatalogCopy::follow(name.clone(), coordinator.clone()).await?;
-        if catalog.current().version == 0 {
-            if !wal.list("")?.is_empty() || !objects.list(layout::BRANCHES).await?.is_empty() {
-                refuse!(
-                    Damaged,
-                    "{} holds no catalog, but there is data beside it; restore that folder",
-                    raft.name("")
-                );
-            }
-            let put = first_entries(password::verifier(&(parts.root_password)()?));
-            coordinator
-                .define(Definition { put, principal: ROOT.into(), time: clock.now().0, ..Definition::default() })
-                .await?;
-        }
-        let (based_on, drop) = (catalog.current().version, catalog.current().unnamed_tables());
-        if !drop.is_empty() {
-            let interrupted =
-                Definition { based_on, drop, principal: ROOT.into(), time: clock.now().0, ..Definition::default() };
-            coordinator.define(interrupted).await?;
+        let (lease, peering, peer_door) = (parts.lease.clone(), parts.peering.take(), CancellationToken::new());
+        let wire = peering.as_ref().map(|Peering { secret, tls, .. }| Wire::new(secret, tls.clone(), lease.clone()));
+        let (has_peers, peers) = (wire.is_some(), Peers::new(lease.clone(), wire.transpose()?));
+        if let Some((peering, (server, routes))) = peering.zip(peers.door()) {
+            tokio::spawn(peering.port.serve(server, routes, peer_door.clone()));
         }
         // A quarter for the cache and half for statements. The rest is for tails, queues and the allocator.
-        let files = Files::new(objects.clone(), memory_bytes / 4);
-        let audit = Audit::start(name.clone(), parts.audit, objects, coordinator.clone(), parts.ship_every);
-        let engine = Engine::new(
-            files.clone(),
-            clock.clone(),
-            limits.sizes,
-            memory_bytes / 2,
-            &parts.spill_folder,
-            parts.spill_bytes,
-            Governance { coordinator: coordinator.clone(), audit: audit.clone(), acl_budget: parts.acl_budget },
-        )?;
-        let writer = Writer::start(Context {
-            node: name,
-            coordinator: coordinator.clone(),
-            catalog: catalog.clone(),
-            disk: wal,
-            files: files.clone(),
-            clock,
-            limits,
-        })
-        .await?;
-        let branches = Arc::new(Branches::new(writer.clone(), files.pins.clone()));
-        let indexer = Indexer::start(catalog.clone(), branches.clone(), files, limits.sizes, parts.index_every).await;
-        let reader =
-            Reader::new(engine, catalog, branches, coordinator.clone(), indexer.clone(), parts.defaults, parts.issuer);
-        Ok(Self { reader: Arc::new(reader), writer, indexer, coordinator, audit, _lock: parts.lock })
+        let files = Files::new(parts.objects.clone(), parts.memory_bytes / 4);
+        let branches = Arc::new(Branches::new(peers.clone(), lease, files.clone()));
+        peers.own.node.fill(branches.clone());
+        let ((reader, writer, indexer, coordinator, audit), _lock) = (Default::default(), parts.lock.take());
+        let mut node =
+            Self { reader, writer, indexer, coordinator, audit, branches, peers, has_peers, peer_door, _lock };
+        match node.start_roles(parts, files).await {
+            Ok(()) => Ok(node),
+            Err(cause) => {
+                node.stop(false).await;
+                Err(cause)
+            }
+        }
+    }
+
+    fn lease(&self) -> &Lease {
+        &self.branches.lease
+    }
+
+    async fn start_roles(&mut self, mut parts: Parts, files: Files) -> Result<()> {
+        let (peers, lease) = (self.peers.clone(), self.lease().clone());
+        self.join(&mut parts, &files).await?;
+        let Parts { roles, is_shared, objects, clock, limits, .. } = parts;
+        if roles.contains(&Role::Writer) {
+            let (coordinator, lease, files, clock) = (peers.clone(), lease.clone(), files.clone(), clock.clone());
+            let (disk, failure) = (parts.wal, Default::default());
+            let context = quire_writer::Context { coordinator, lease, is_shared, disk, files, clock, limits, failure };
+            peers.own.writer.fill(self.writer.insert(Writer::start(context)).clone());
+        }
+        if roles.contains(&Role::Indexer) {
+            let (branches, files) = (self.branches.clone(), files.clone());
+            let indexer =
+                Indexer::start(peers.clone(), peers.clone(), branches, files, limits.sizes, parts.index_every);
+            peers.own.indexer.fill(self.indexer.insert(indexer).clone());
+        }
+        if roles.contains(&Role::Reader) {
+            let audit =
+                Audit::start(lease.node().into(), parts.audit, objects, peers.clone(), parts.ship_every, !is_shared);
+            let (audit, acl_budget) = (self.audit.insert(audit).clone(), parts.acl_budget);
+            let governance = Governance { coordinator: peers.clone(), lease: lease.clone(), audit, acl_budget };
+            let (memory_bytes, spill) = (parts.memory_bytes / 2, &parts.spill_folder);
+            let engine = Engine::new(files, clock, limits.sizes, memory_bytes, spill, parts.spill_bytes, governance)?;
+            let reader = Reader::new(engine, self.branches.clone(), peers.clone(), peers, parts.defaults, parts.issuer);
+            self.reader = Some(Arc::new(reader));
+        }
+        lease.serve(true);
+        self.unless_failed(lease.when(|view| serves(view, lease.node()))).await?;
+        if let Some(reader) = &self.reader
+            && let Err(cause) = reader.drop_abandoned().await
+        {
+            tracing::warn!(%cause, "a table that a crash left without a name stays for now");
+        }
+        if let (Some(writer), Some(indexer), false) = (&self.writer, &self.indexer, self.has_peers) {
+            writer.recovered().await?;
+            indexer.collect_or_warn().await;
+        }
+        Ok(())
+    }
+
+    /// Starts any coordinator, gets the first lease, and checks that the store is that cluster's.
+    async fn join(&mut self, parts: &mut Parts, files: &Files) -> Result<()> {
+        let (peers, lease, start) = (self.peers.clone(), self.lease().clone(), rand::random());
+        peers.add_coordinators(parts.coordinators.clone());
+        if parts.roles.contains(&Role::Coordinator) {
+            let dialling = peers.clone();
+            let coordinator = Coordinator::start(quire_coordinator::Context {
+                node: lease.node().into(),
+                start,
+                coordinators: parts.coordinators.clone(),
+                has_peers: self.has_peers,
+                dial: Arc::new(move |node| dialling.voter(node)),
+                lease: lease.length(),
+                disk: parts.raft.clone(),
+                has_data: !parts.is_shared && !parts.wal.list("")?.is_empty(),
+                objects: parts.objects.clone(),
+                is_shared: parts.is_shared,
+                recovers: parts.recovers,
+                clock: parts.clock.clone(),
+                snapshot_every: parts.raft_snapshot_every,
+                root_password: std::mem::replace(&mut parts.root_password, Box::new(|| Ok(String::new()))),
+            });
+            let coordinator = self.coordinator.insert(coordinator.await?);
+            peers.add_coordinators(coordinator.group().voters.into_keys());
+            peers.own.coordinator.fill(coordinator.clone());
+            peers.own.voter.fill(coordinator.clone());
+        }
+        let raft_id = self.coordinator.as_ref().map_or(0, |coordinator| coordinator.raft_id);
+        let roles = Role::ALL.into_iter().filter(|role| parts.roles.contains(role)).map(i32::from).collect();
+        let member =
+            Member { name: lease.node().into(), start, roles, raft_id, serves: !self.has_peers, ..Member::default() };
+        let cluster_file = parts.cluster_file.as_deref();
+        let known = cluster_file.filter(|file| file.exists()).map(fs::read_to_string).transpose()?;
+        let (cluster, clock, pins) =
+            (known.as_ref().map(|id| id.trim().into()), parts.clock.clone(), files.pins.clone());
+        lease.keep(Applicant { member, cluster, coordinator: peers, clock, pins });
+        let cluster = self.unless_failed(lease.when(View::holds)).await?.roster.cluster.clone().unwrap_or_default();
+        if cluster.is_shared != parts.is_shared {
+            refuse!(BadParameter, "give every node of a cluster the same --object-store");
+        }
+        if parts.is_shared {
+            claims::check(parts.objects.as_ref(), &cluster).await?;
+        }
+        cluster_file.filter(|_| known.is_none()).map_or(Ok(()), |file| save(file, &cluster.id))
+    }
+
+    async fn unless_failed<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! { biased; cause = self.failed() => Err(cause), outcome = work => outcome }
     }
 
     /// Waits for a fault after which the node must not go on.
     pub async fn failed(&self) -> Error {
-        let cause =
-            tokio::select! { cause = self.writer.failed() => cause, cause = self.coordinator.failed() => cause };
-        error!(Io, "the node has stopped, since a write to its disk failed: {}", cause.message)
+        let writer = async { if let Some(writer) = &self.writer { writer.failed().await } else { pending().await } };
+        let coordinator =
+            async { if let Some(own) = &self.coordinator { own.failed().await } else { pending().await } };
+        let of_disk =
+            |cause: Error| error!(Io, "the node has stopped, since a write to its disk failed: {}", cause.message);
+        tokio::select! {
+            biased;
+            cause = writer => of_disk(cause),
+            cause = coordinator => if cause.code == quire_model::Code::Unavailable { of_disk(cause) } else { cause },
+            cause = self.lease().failed() => cause,
+        }
     }
 
-    /// With `flushes`, the next start has nothing to replay. Either way nothing acknowledged is lost.
-    pub async fn stop(self, flushes: bool) {
-        self.indexer.stop().await;
-        if flushes {
-            self.writer.flush_all().await;
-            self.indexer.collect_or_warn().await;
+    /// `in_order`, it hands its branches over or flushes them. Either way nothing acknowledged is lost.
+    pub async fn stop(self, in_order: bool) {
+        let lease = self.lease();
+        if let Some(indexer) = &self.indexer {
+            indexer.stop().await;
         }
-        self.writer.stop().await;
-        self.audit.stop().await;
-        self.coordinator.stop().await;
+        let wind_up = async {
+            if self.has_peers {
+                lease.serve(false);
+                let _ = lease.when(|view| !serves(view, lease.node()) || !view.holds()).await;
+            }
+            match &self.writer {
+                Some(writer) if in_order && self.is_shared() && self.has_peers => writer.hand_over().await,
+                Some(writer) if in_order => writer.flush_all().await,
+                _ => {}
+            }
+            if let Some(indexer) = self.indexer.as_ref().filter(|_| in_order && !self.has_peers) {
+                indexer.collect_or_warn().await;
+            }
+            if let Some(writer) = &self.writer {
+                writer.stop().await;
+            }
+            if let Some(audit) = &self.audit {
+                audit.stop().await;
+            }
+        };
+        let patience = if self.has_peers { 2 * lease.length() } else { std::time::Duration::MAX };
+        if timeout(patience, wind_up).await.is_err() {
+            tracing::warn!("stopping without the other nodes having heard of it");
+        }
+        lease.leave(self.peers.as_ref()).await;
+        self.peer_door.cancel();
+        if let Some(coordinator) = &self.coordinator {
+            coordinator.stop().await;
+        }
     }
+
+    fn is_shared(&self) -> bool {
+        self.lease().view().roster.cluster.as_ref().is_some_and(|cluster| cluster.is_shared)
+    }
+}
+
+fn serves(view: &View, node: &str) -> bool {
+    view.roster.live().any(|member| member.name == node && member.serves)
+}
+
+/// Whole or not at all.
+fn save(file: &Path, id: &str) -> Result<()> {
+    let unfinished = file.with_extension("unfinished");
+    fs::write(&unfinished, format!("{id}\n"))?;
+    sync_path(&unfinished)?;
+    Ok(fs::rename(unfinished, file)?)
 }

@@ -1,70 +1,111 @@
 //! `quire serve`.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use clap::ValueEnum;
 use quire_doors::flight::Flight;
 use quire_doors::{Port, Tls, health};
-use quire_model::{Error, Result, refuse};
+use quire_model::{Error, Result, error};
 use quire_reader::Issuer;
-use tokio::net::TcpListener;
+use quire_store::Lease;
+use tokio::net::{TcpSocket, lookup_host};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::arguments::{Role, Serve};
-use crate::node::{Node, Parts};
+use crate::arguments::{Role, Serve, TlsFiles};
+use crate::client::tls_config;
+use crate::clock::SkewedClock;
+use crate::node::Node;
+use crate::parts::{Parts, Peering};
 
 /// How long calls that are under way may go on after SIGTERM.
 const DRAIN: Duration = Duration::from_secs(10);
+const BACKLOG: u32 = 1024;
 
-async fn listen(flag: &str, address: &str, tls: Option<Tls>) -> Result<Port> {
-    let listener = TcpListener::bind(address).await;
-    let listener =
-        listener.map_err(|cause| Error::from(cause).within(format_args!("cannot listen on --{flag} {address}")))?;
-    Ok(Port { listener, tls })
+/// An address that is the node's, and that refuses connections until it listens.
+struct Bound {
+    socket: TcpSocket,
+    flag: String,
 }
 
-pub async fn run(arguments: Serve) -> Result<()> {
-    if !Role::value_variants().iter().all(|role| arguments.roles.contains(role)) {
-        refuse!(NotSupported, "--roles must name all four; roles in separate processes are not supported yet");
+impl Bound {
+    async fn to(flag: &str, address: &str) -> Result<Self> {
+        let flag = format!("cannot listen on --{flag} {address}");
+        let bind = |address: SocketAddr| {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true).and_then(|()| socket.bind(address)).map(|()| socket)
+        };
+        let found = lookup_host(address).await.map_err(|cause| Error::from(cause).within(&flag))?;
+        let socket = found.map(bind).reduce(Result::or).ok_or_else(|| error!(Io, "{flag}: no such host"))?;
+        Ok(Self { socket: socket.map_err(|cause| Error::from(cause).within(&flag))?, flag })
     }
-    let (mut terminated, mut interrupted) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let tls = arguments
-        .tls
-        .identity()
-        .map(|(certificate, key)| Tls::open(certificate, key, arguments.tls.tls_ca.as_deref()))
-        .transpose()?;
+
+    fn listen(self, tls: &Option<Tls>) -> Result<Port> {
+        let listener = self.socket.listen(BACKLOG).map_err(|cause| Error::from(cause).within(self.flag))?;
+        Ok(Port { listener, tls: tls.clone() })
+    }
+}
+
+async fn parts(arguments: &Serve, tls: &Option<Tls>) -> Result<Parts> {
     let roles_claim = arguments.oidc_roles_claim.as_deref().unwrap_or("roles");
     let issuer = arguments.oidc_issuer.as_ref().zip(arguments.oidc_audience.as_ref());
     let issuer = issuer.map(|(url, audience)| Issuer::new(url, audience, roles_claim)).transpose()?;
-    let mut parts = Parts::in_folder(
-        &arguments.data,
-        arguments.advertise_addr.as_ref().unwrap_or(&arguments.peer_addr),
-        &arguments.budget,
-    )?;
-    parts.issuer = issuer;
+    let mut parts =
+        Parts::in_folder(&arguments.data, Lease::new(arguments.name(), arguments.lease), &arguments.resources)?;
+    (parts.issuer, parts.recovers) = (issuer, arguments.recover);
+    parts.roles = arguments.roles.iter().map(|role| quire_proto::Role::ALL[*role as usize]).collect();
     parts.defaults.set("durability", &arguments.durability)?;
-    let (flight, http) = (
-        listen("flight-addr", &arguments.flight_addr, tls.clone()).await?,
-        listen("http-addr", &arguments.http_addr, tls).await?,
-    );
-    let (flight_addr, http_addr, ready) =
-        (flight.listener.local_addr()?, http.listener.local_addr()?, Arc::new(AtomicBool::new(false)));
-    tokio::spawn(health::serve(http, ready.clone()));
+    if !arguments.coordinators.is_empty() {
+        parts.coordinators.clone_from(&arguments.coordinators);
+    }
+    if let Some(file) = &arguments.clock_skew_file {
+        parts.clock = SkewedClock::following(file.clone());
+    }
+    if let Some(secret) = arguments.cluster_secret.clone() {
+        let port = Bound::to("peer-addr", &arguments.peer_addr).await?.listen(tls)?;
+        let trusted = TlsFiles { tls_ca: arguments.tls.tls_ca.clone(), ..TlsFiles::default() };
+        parts.peering = Some(Peering { port, secret, tls: tls.as_ref().map(|_| tls_config(&trusted)).transpose()? });
+    }
+    Ok(parts)
+}
 
-    let (node, stop) = (Node::start(parts).await?, CancellationToken::new());
-    let mut door = tokio::spawn(Flight::new(node.reader.clone()).serve(flight, stop.clone()));
-    ready.store(true, Ordering::Relaxed);
-    tracing::info!(flight = %flight_addr, http = %http_addr, data = %arguments.data.display(), "ready");
+pub async fn run(arguments: Serve) -> Result<()> {
+    let (mut terminated, mut interrupted) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut ending = std::pin::pin!(async {
+        tokio::select! { _ = terminated.recv() => {}, _ = interrupted.recv() => {} }
+    });
+    let ca = arguments.tls.tls_ca.as_deref();
+    let tls = arguments.tls.identity().map(|(certificate, key)| Tls::open(certificate, key, ca)).transpose()?;
+    let parts = parts(&arguments, &tls).await?;
+    let flight = match arguments.roles.contains(&Role::Reader) {
+        true => Some(Bound::to("flight-addr", &arguments.flight_addr).await?),
+        false => None,
+    };
+    let http = Bound::to("http-addr", &arguments.http_addr).await?.listen(&tls)?;
+    let (http_addr, serves, lease) =
+        (http.listener.local_addr()?, Arc::new(AtomicBool::new(false)), parts.lease.clone());
+    let serving = serves.clone();
+    tokio::spawn(health::serve(http, move || serving.load(Ordering::Relaxed) && lease.view().holds()));
+
+    // Without a quorum the start may never end.
+    let node = tokio::select! { node = Node::start(parts) => node?, () = &mut ending => return Ok(()) };
+    let (flight, stop) = (flight.map(|flight| flight.listen(&tls)).transpose()?, CancellationToken::new());
+    let flight_addr =
+        flight.as_ref().map(|flight| flight.listener.local_addr()).transpose()?.map(tracing::field::display);
+    let mut door = match node.reader.clone().zip(flight) {
+        Some((reader, flight)) => tokio::spawn(Flight::new(reader).serve(flight, stop.clone())),
+        None => tokio::spawn(futures::FutureExt::map(stop.clone().cancelled_owned(), Ok)),
+    };
+    serves.store(true, Ordering::Relaxed);
+    tracing::info!(flight = flight_addr, http = %http_addr, data = %arguments.data.display(), "ready");
     let outcome = tokio::select! {
-        _ = terminated.recv() => Ok(()),
-        _ = interrupted.recv() => Ok(()),
+        () = ending => Ok(()),
         cause = node.failed() => Err(cause),
         ended = &mut door => ended.map_err(std::io::Error::from)?,
     };
-    ready.store(false, Ordering::Relaxed);
+    serves.store(false, Ordering::Relaxed);
     stop.cancel();
     if !door.is_finished() && tokio::time::timeout(DRAIN, door).await.is_err() {
         tracing::warn!("stopping with calls still under way");

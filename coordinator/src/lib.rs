@@ -1,45 +1,80 @@
-//! The coordinator role: the catalog and each branch's placement, as an `openraft` state machine.
+//! The coordinator role: the catalog, the roster and each branch's placement, as an `openraft` state machine.
 //!
-//! The group has one voter, this node. Nothing here is on the path of a read or a commit.
+//! Nothing here is on the path of a read or a commit.
 
-mod followers;
+mod archive;
+mod founding;
+mod leases;
 mod log;
 mod machine;
+mod network;
+mod placing;
 mod raft_types;
+mod service;
 mod state;
+#[cfg(test)]
+mod tests;
+mod voters;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
-use openraft::{BasicNode, Config, Raft, ServerState, SnapshotPolicy};
+use openraft::{Config, Raft, ServerState, SnapshotPolicy};
 use prost::Message;
-use quire_model::{Error, Result, error};
+use quire_model::{Clock, Code, Error, Result, error, refuse};
 use quire_proto::command::Kind;
-use quire_proto::{
-    AnchorsReply, AuditAnchor, Command, Definition, Empty, FollowCatalogReply, FollowCatalogRequest, HistoryReply,
-    Placement, Refusal, TakeEpochRequest,
-};
+use quire_proto::{Command, Placement};
+use quire_store::claims;
 use quire_store::disk::Disk;
+use quire_store::objects::Objects;
+use tokio::sync::{Mutex, SetOnce};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
-use crate::followers::Followers;
+use crate::archive::Archive;
+use crate::leases::Grants;
 use crate::log::Log;
 use crate::machine::Machine;
-use crate::raft_types::{Alone, Types};
+use crate::network::{Dial, Network};
+use crate::raft_types::Types;
 
-const NODE_ID: u64 = 1;
-const START_WITHIN: Duration = Duration::from_secs(60);
-/// How long a node's request for a later catalog is held open.
-const HEARTBEAT: Duration = Duration::from_secs(1);
+/// All that a coordinator reaches outside itself.
+pub struct Context {
+    pub node: String,
+    /// As in this process's own `Member`.
+    pub start: u64,
+    /// Those that form the group at its first start.
+    pub coordinators: Vec<String>,
+    /// Without peers no lease ever lapses, and nothing is timed.
+    pub has_peers: bool,
+    pub dial: Dial,
+    pub lease: Duration,
+    pub disk: Arc<dyn Disk>,
+    /// Whether the node's folder holds a WAL, so that an empty log is damage.
+    pub has_data: bool,
+    pub objects: Arc<dyn Objects>,
+    pub is_shared: bool,
+    pub recovers: bool,
+    pub clock: Arc<dyn Clock>,
+    pub snapshot_every: u64,
+    /// Asked for at the first start only.
+    pub root_password: Box<dyn Fn() -> Result<String> + Send + Sync>,
+}
 
 pub struct Coordinator {
+    context: Context,
+    pub raft_id: u64,
     raft: Raft<Types>,
     log: Log,
     machine: Machine,
-    followers: Followers,
+    grants: Grants,
+    archive: Archive,
     /// One proposal at a time, so that the log space set aside for it is still there when Raft appends it.
-    proposing: tokio::sync::Mutex<()>,
+    proposing: Mutex<()>,
+    /// One change of voters at a time.
+    changing: Mutex<()>,
+    failure: SetOnce<Error>,
+    stop: CancellationToken,
 }
 
 fn stopped(cause: impl std::fmt::Display) -> Error {
@@ -47,149 +82,195 @@ fn stopped(cause: impl std::fmt::Display) -> Error {
 }
 
 impl Coordinator {
-    /// Recovers the log, and returns once this node leads and has applied all of it.
-    pub async fn start(node: &str, disk: Arc<dyn Disk>, snapshot_every: u64) -> Result<Arc<Self>> {
-        let log = Log::recover(disk)?;
-        let machine = Machine::recover(log.clone())?;
+    /// Recovers the log. With no peers, it returns once this node leads an established state.
+    pub async fn start(context: Context) -> Result<Arc<Self>> {
+        let log = Log::recover(context.disk.clone())?;
+        let (machine, raft_id, millis) =
+            (Machine::recover(log.clone())?, log.raft_id(), context.lease.as_millis() as u64);
+        // A follower waits for the longest and a random time-out together, so a new leader is there within half a lease.
         let config = Config {
-            snapshot_policy: SnapshotPolicy::LogsSinceLast(snapshot_every),
-            max_in_snapshot_log_to_keep: 0,
+            heartbeat_interval: millis / 16,
+            election_timeout_min: millis / 8,
+            election_timeout_max: millis / 5,
+            install_snapshot_timeout: 2 * millis,
+            snapshot_policy: SnapshotPolicy::LogsSinceLast(context.snapshot_every),
+            max_in_snapshot_log_to_keep: context.snapshot_every / 10,
             ..Config::default()
         };
+        let network =
+            Network { dial: context.dial.clone(), heartbeat: Duration::from_millis(config.heartbeat_interval) };
         let config = Arc::new(config.validate().map_err(stopped)?);
-        let raft = Raft::new(NODE_ID, config, Alone, log.clone(), machine.clone()).await.map_err(stopped)?;
-        let coordinator = Self { raft, log, machine, followers: Followers::default(), proposing: Default::default() };
-        if let Err(cause) = coordinator.lead(node).await {
-            coordinator.stop().await;
+        let raft = Raft::new(raft_id, config, network, log.clone(), machine.clone()).await.map_err(stopped)?;
+        let archive = Archive::new(context.is_shared.then(|| context.objects.clone()));
+        let (grants, proposing, changing, failure, stop) = Default::default();
+        let this = Self { context, raft_id, raft, log, machine, grants, archive, proposing, changing, failure, stop };
+        let this = Arc::new(this);
+        if let Err(cause) = this.prepare().await {
+            this.stop().await;
             return Err(cause);
         }
-        Ok(Arc::new(coordinator))
+        let working = this.clone();
+        tokio::spawn(async move {
+            if let Some(Err(cause)) = working.stop.run_until_cancelled(working.work()).await {
+                let _ = working.failure.set(cause);
+            }
+        });
+        Ok(this)
     }
 
-    async fn lead(&self, node: &str) -> Result<()> {
-        if self.log.is_empty() {
-            self.raft.initialize(BTreeMap::from([(NODE_ID, BasicNode::new(node))])).await.map_err(stopped)?;
+    async fn prepare(&self) -> Result<()> {
+        let voters = self.raft.with_raft_state(|state| state.membership_state.effective().voter_ids().collect());
+        let voters: Vec<_> = voters.await.map_err(stopped)?;
+        if self.context.has_peers {
+            // So that the group is known at once.
+            self.raft.wait(None).voter_ids(voters, "the voters").await.map_err(stopped)?;
+            return self.check_store();
         }
-        let caught_up = |now: &openraft::RaftMetrics<u64, BasicNode>| {
-            now.state == ServerState::Leader && now.last_applied.is_some_and(|id| Some(id.index) == now.last_log_index)
+        if voters.iter().any(|voter| *voter != self.raft_id) {
+            refuse!(BadParameter, "the folder is a coordinator's among others; serve it with its --cluster-secret");
+        }
+        self.form().await?;
+        tokio::select! { () = self.leads() => {}, cause = self.failed() => return Err(cause) }
+        self.confirm_term().await?;
+        self.check_store()?;
+        if self.machine.read(|state| state.cluster().is_none()) {
+            self.establish().await?;
+        }
+        self.archive.cover(&self.machine).await
+    }
+
+    fn check_store(&self) -> Result<()> {
+        match self.machine.read(|state| state.cluster().map(|cluster| cluster.is_shared)) {
+            Some(true) if !self.context.is_shared => {
+                refuse!(BadParameter, "this cluster's data is in an object store; give --object-store")
+            }
+            Some(false) if self.context.is_shared => {
+                refuse!(BadParameter, "this node's data is in its own folder; leave --object-store out")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn leads(&self) {
+        if self.raft.metrics().wait_for(|now| now.state == ServerState::Leader).await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// What a leader does unasked. It returns only for a fault that will not pass.
+    async fn work(&self) -> Result<()> {
+        let (Context { lease, has_peers, is_shared, .. }, machine) = (&self.context, &self.machine);
+        while let Err(cause) = self.form().await {
+            passing(cause)?;
+            sleep(*lease).await;
+        }
+        let establish = || async {
+            self.confirm_term().await?;
+            if machine.read(|state| state.cluster().is_none()) {
+                self.establish().await
+            } else {
+                self.expel_lapsed().await
+            }
         };
-        self.raft.wait(Some(START_WITHIN)).metrics(caught_up, "leading").await.map(drop).map_err(stopped)
+        // A definition whose caller has left must reach the store too, before any node is given it.
+        let archive = || async {
+            let is_behind =
+                machine.read(|state| state.cluster().is_some() && !self.archive.has_version(state.version()));
+            if is_behind { self.archive.cover(machine).await } else { Ok(()) }
+        };
+        let check_fence = || async {
+            let Some(cluster) = machine.read(|state| state.cluster().cloned()) else { return Ok(()) };
+            claims::check_unfenced(self.context.objects.as_ref(), &cluster).await
+        };
+        tokio::try_join!(
+            self.while_leading(*has_peers, *lease / 20, establish),
+            self.while_leading(*has_peers, *lease / 10, || self.mend_voters()),
+            self.while_leading(*is_shared, *lease / 50, archive),
+            self.while_leading(*is_shared, *lease / 2, check_fence),
+        )
+        .map(drop)
     }
 
-    /// Waits until a fault of this node has stopped Raft.
-    pub async fn failed(&self) -> Error {
-        match self.raft.metrics().wait_for(|now| now.running_state.is_err()).await {
-            Ok(now) => now.running_state.as_ref().map_or_else(stopped, |()| stopped("no cause")),
-            Err(cause) => stopped(cause),
+    async fn while_leading<Chore>(&self, is_needed: bool, pause: Duration, chore: impl Fn() -> Chore) -> Result<()>
+    where
+        Chore: Future<Output = Result<()>>,
+    {
+        if !is_needed {
+            return Ok(());
         }
+        let mut has_failed = false;
+        loop {
+            self.leads().await;
+            let failure = chore().await.err().map(passing).transpose()?;
+            if !std::mem::replace(&mut has_failed, failure.is_some()) {
+                failure.inspect(|cause| tracing::warn!(%cause, "the leader's work is put off"));
+            }
+            sleep(pause).await;
+        }
+    }
+
+    /// Waits until a fault has stopped Raft, or the store has turned this coordinator away.
+    pub async fn failed(&self) -> Error {
+        let mut metrics = self.raft.metrics();
+        let fault = async {
+            let state = metrics.wait_for(|now| now.running_state.is_err()).await.map(|now| now.running_state.clone());
+            state.map_or_else(stopped, |state| state.map_or_else(stopped, |()| stopped("no cause")))
+        };
+        tokio::select! { cause = fault => cause, cause = self.failure.wait() => cause.clone() }
     }
 
     pub async fn stop(&self) {
+        self.stop.cancel();
         if let Err(cause) = self.raft.shutdown().await {
             tracing::warn!(%cause, "Raft did not stop cleanly");
         }
     }
 
+    fn patience(&self) -> Duration {
+        if self.context.has_peers { self.context.lease } else { Duration::MAX }
+    }
+
+    /// Returns this node's term, once a quorum has said that it leads, and it has applied all that was committed.
+    async fn confirm_term(&self) -> Result<u64> {
+        let node = &self.context.node;
+        let confirm = async {
+            let read = self.raft.ensure_linearizable().await.map_err(|cause| match cause.forward_to_leader() {
+                Some(_) => error!(Unavailable, "{node} does not lead"),
+                None => cause.fatal().map_or_else(|| error!(Unavailable, "{node} has no quorum"), stopped),
+            });
+            let term = read?.unwrap_or_default().leader_id.term;
+            if !self.grants.knows(term) {
+                // A leader that restarts goes on in its term, and may have expulsions in its log that are yet to commit.
+                self.raft.wait(None).applied_index_at_least(self.log.last_index(), "the log").await.map_err(stopped)?;
+                self.grants.start(term, self.context.lease);
+            }
+            Ok(term)
+        };
+        timeout(self.patience(), confirm).await.unwrap_or_else(|_| Err(error!(Unavailable, "{node} has no quorum")))
+    }
+
+    /// As [`Coordinator::confirm_term`], of a state that is established.
+    async fn confirm(&self) -> Result<u64> {
+        let term = self.confirm_term().await?;
+        let starting = || error!(Unavailable, "the cluster is still starting");
+        self.machine.read(|state| state.cluster().map(|_| term)).ok_or_else(starting)
+    }
+
     async fn propose(&self, kind: Kind) -> Result<Placement> {
         let command = Command { kind: Some(kind) };
-        let _alone = self.proposing.lock().await;
-        self.log.make_room(command.encoded_len()).await?;
-        let written = self.raft.client_write(command).await;
-        written.map_err(|cause| error!(OutcomeUnknown, "the coordinator stopped during the change: {cause}"))?.data
+        let propose = async {
+            let _alone = self.proposing.lock().await;
+            self.log.make_room(command.encoded_len()).await?;
+            let written = self.raft.client_write(command).await;
+            written.map_err(|cause| error!(OutcomeUnknown, "the coordinator stopped during the change: {cause}"))?.data
+        };
+        timeout(self.patience(), propose)
+            .await
+            .unwrap_or_else(|_| Err(error!(OutcomeUnknown, "no quorum has taken the change yet")))
     }
 }
 
-#[async_trait]
-impl quire_proto::Coordinator for Coordinator {
-    async fn follow_catalog(&self, request: FollowCatalogRequest) -> Result<FollowCatalogReply, Refusal> {
-        self.followers.heard(request.node, request.applied.unwrap_or(0));
-        let mut state = self.machine.watch();
-        let later = state.wait_for(|applied| request.applied.is_none_or(|known| applied.state.version() > known));
-        let later = tokio::time::timeout(HEARTBEAT, later).await.ok().and_then(Result::ok);
-        Ok(FollowCatalogReply { catalog: later.map(|applied| applied.state.catalog()) })
-    }
-
-    async fn define(&self, definition: Definition) -> Result<Empty, Refusal> {
-        let version = definition.based_on + 1;
-        self.propose(Kind::Define(definition)).await?;
-        self.followers.reach(version).await;
-        Ok(Empty {})
-    }
-
-    async fn take_epoch(&self, request: TakeEpochRequest) -> Result<Placement, Refusal> {
-        Ok(self.propose(Kind::TakeEpoch(request)).await?)
-    }
-
-    async fn publish(&self, placement: Placement) -> Result<Empty, Refusal> {
-        self.propose(Kind::Publish(placement)).await?;
-        Ok(Empty {})
-    }
-
-    async fn history(&self, _: Empty) -> Result<HistoryReply, Refusal> {
-        Ok(HistoryReply { definitions: self.machine.watch().borrow().state.history() })
-    }
-
-    async fn anchor(&self, anchor: AuditAnchor) -> Result<Empty, Refusal> {
-        self.propose(Kind::Anchor(anchor)).await?;
-        Ok(Empty {})
-    }
-
-    async fn anchors(&self, _: Empty) -> Result<AnchorsReply, Refusal> {
-        Ok(AnchorsReply { anchors: self.machine.watch().borrow().state.anchors.values().cloned().collect() })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use openraft::StorageError;
-    use openraft::testing::{StoreBuilder, Suite};
-    use quire_model::catalog::{CLUSTER, Level, first_entries};
-    use quire_proto::Coordinator as _;
-    use quire_store::disk::LocalDisk;
-    use tempfile::TempDir;
-
-    use super::*;
-
-    fn disk(folder: &TempDir) -> Arc<dyn Disk> {
-        Arc::new(LocalDisk::open(folder.path()).unwrap())
-    }
-
-    struct InTemporaryFolder;
-
-    impl StoreBuilder<Types, Log, Machine, TempDir> for InTemporaryFolder {
-        async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<u64>> {
-            let folder = tempfile::tempdir().unwrap();
-            let log = Log::recover(disk(&folder)).unwrap();
-            Ok((folder, log.clone(), Machine::recover(log).unwrap()))
-        }
-    }
-
-    #[test]
-    fn the_store_passes_the_suite_of_openraft() {
-        Suite::test_all(InTemporaryFolder).unwrap();
-    }
-
-    #[tokio::test(flavor = "multi_thread")]
-    async fn the_catalog_and_the_epochs_outlive_snapshots_and_restarts() {
-        let (folder, mut version, mut last_epoch) = (tempfile::tempdir().unwrap(), 0, 0);
-        for _ in 0..4 {
-            let coordinator = Coordinator::start("node", disk(&folder), 5).await.unwrap();
-            for _ in 0..7 {
-                let namespace = Level::Namespace.entry(CLUSTER, 10 + version, &format!("n{version}"));
-                let put = if version == 0 { first_entries(Default::default()) } else { vec![namespace] };
-                let definition = Definition { based_on: version, put, ..Default::default() };
-                coordinator.define(definition.clone()).await.unwrap();
-                assert_eq!(coordinator.define(definition).await.unwrap_err().sqlstate, "40001");
-                version += 1;
-            }
-            let placement = coordinator.take_epoch(TakeEpochRequest { branch: 4 }).await.unwrap();
-            assert!(placement.epoch > last_epoch);
-            let fenced = coordinator.publish(Placement { epoch: last_epoch, ..placement.clone() }).await;
-            assert_eq!(fenced.unwrap_err().sqlstate, "57P03");
-            last_epoch = placement.epoch;
-            assert_eq!(coordinator.machine.watch().borrow().state.catalog().entries.len() as u64, version + 4);
-            coordinator.stop().await;
-        }
-        assert!(Log::recover(disk(&folder)).unwrap().snapshot().is_some());
-    }
+/// Passes on a fault that waiting will not mend.
+fn passing(cause: Error) -> Result<Error> {
+    if matches!(cause.code, Code::BadParameter | Code::Damaged | Code::NotSupported) { Err(cause) } else { Ok(cause) }
 }

@@ -17,7 +17,7 @@ use quire_proto::{RaftEntry, RaftLogId, RaftRecord, RaftSnapshot, RaftVote};
 use quire_store::disk::Disk;
 use quire_store::wal::Wal;
 
-use crate::raft_types::{Stored, Types, entry, fault, log_id, stored_entry, stored_id};
+use crate::raft_types::{Stored, Types, entry, fault, log_id, stored_entry, stored_id, stored_vote, vote};
 
 const FOLDER: &str = "log";
 const FILE_BYTES: usize = 4 << 20;
@@ -35,6 +35,7 @@ struct Durable {
 
 #[derive(Default)]
 struct Contents {
+    raft_id: Option<u64>,
     vote: Option<RaftVote>,
     entries: BTreeMap<u64, RaftEntry>,
     committed: Option<RaftLogId>,
@@ -47,7 +48,7 @@ impl Contents {
         if record.checkpoint {
             *self = Self::default();
         }
-        self.vote = record.vote.or(self.vote);
+        (self.raft_id, self.vote) = (record.raft_id.or(self.raft_id), record.vote.or(self.vote));
         record.truncate_from.into_iter().for_each(|index| drop(self.entries.split_off(&index)));
         self.entries.extend(record.entries.into_iter().map(|entry| (entry.id.unwrap_or_default().index, entry)));
         self.committed = record.committed.or(self.committed);
@@ -58,9 +59,9 @@ impl Contents {
     }
 
     fn checkpoint(&self) -> RaftRecord {
-        let Self { vote, committed, purged, .. } = *self;
+        let Self { raft_id, vote, committed, purged, .. } = *self;
         let (entries, snapshot) = (self.entries.values().cloned().collect(), self.snapshot.clone());
-        RaftRecord { checkpoint: true, vote, truncate_from: None, entries, committed, purged, snapshot }
+        RaftRecord { checkpoint: true, raft_id, vote, truncate_from: None, entries, committed, purged, snapshot }
     }
 }
 
@@ -94,7 +95,21 @@ impl Log {
         if !is_whole {
             refuse!(Damaged, "{name} is damaged: its first file is missing");
         }
-        Ok(Self(Arc::new(Mutex::new(Durable { wal, broken: None, contents }))))
+        let mut durable = Durable { wal, broken: None, contents };
+        if durable.contents.raft_id.is_none() {
+            let record = RaftRecord { raft_id: Some(rand::random_range(1..u64::MAX)), ..RaftRecord::default() };
+            durable.write(&record)?;
+            durable.contents.apply(record);
+        }
+        Ok(Self(Arc::new(Mutex::new(durable))))
+    }
+
+    pub fn raft_id(&self) -> u64 {
+        self.0.lock().contents.raft_id.unwrap_or_default()
+    }
+
+    pub fn last_index(&self) -> Option<u64> {
+        self.0.lock().contents.entries.last_key_value().map(|(index, _)| *index)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -104,9 +119,7 @@ impl Log {
 
     async fn on_disk(&self, work: impl FnOnce(&mut Durable) -> Result<()> + Send + 'static) -> Result<()> {
         let durable = self.0.clone();
-        tokio::task::spawn_blocking(move || work(&mut durable.lock()))
-            .await
-            .map_err(|cause| error!(Unavailable, "{cause}"))?
+        quire_model::threads::blocking(move || work(&mut durable.lock())).await
     }
 
     /// Finds a full disk before Raft does, since to Raft a failed append is the end.
@@ -155,17 +168,11 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote<u64>) -> Stored<()> {
-        let vote = RaftVote { term: vote.leader_id.term, node: vote.leader_id.node_id, committed: vote.committed };
-        self.record(RaftRecord { vote: Some(vote), ..RaftRecord::default() }).await
+        self.record(RaftRecord { vote: Some(stored_vote(*vote)), ..RaftRecord::default() }).await
     }
 
     async fn read_vote(&mut self) -> Stored<Option<Vote<u64>>> {
-        Ok(self
-            .0
-            .lock()
-            .contents
-            .vote
-            .map(|vote| Vote { committed: vote.committed, ..Vote::new(vote.term, vote.node) }))
+        Ok(self.0.lock().contents.vote.map(vote))
     }
 
     async fn save_committed(&mut self, committed: Option<LogId<u64>>) -> Stored<()> {

@@ -3,17 +3,15 @@
 use std::io::Cursor;
 
 use openraft::storage::RaftStateMachine;
-use openraft::{BasicNode, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, SnapshotMeta, StoredMembership};
+use openraft::{BasicNode, Entry, EntryPayload, LogId, RaftSnapshotBuilder, Snapshot, StoredMembership};
 use prost::Message;
 use quire_model::{Result, error};
 use quire_proto::{CoordinatorState, Placement, RaftSnapshot};
 use tokio::sync::watch;
 
 use crate::log::Log;
-use crate::raft_types::{Stored, Types, fault, log_id, membership, stored_id, stored_membership};
+use crate::raft_types::{Meta, Stored, Types, fault, meta, stored_snapshot};
 use crate::state::State;
-
-type Meta = SnapshotMeta<u64, BasicNode>;
 
 #[derive(Clone)]
 pub struct Machine {
@@ -29,30 +27,15 @@ pub struct Applied {
 }
 
 impl Applied {
+    pub fn index(&self) -> u64 {
+        self.last.map_or(0, |last| last.index)
+    }
+
     fn of(snapshot: &RaftSnapshot) -> Result<Self> {
         let state = CoordinatorState::decode(snapshot.state.clone())
             .map_err(|cause| error!(Damaged, "a Raft snapshot is damaged: {cause}"))?;
         let meta = meta(snapshot);
         Ok(Self { last: meta.last_log_id, members: meta.last_membership, state: State::from_stored(state) })
-    }
-}
-
-fn meta(snapshot: &RaftSnapshot) -> Meta {
-    let members = membership(snapshot.membership.clone().unwrap_or_default());
-    Meta {
-        last_log_id: snapshot.last_applied.map(log_id),
-        last_membership: StoredMembership::new(snapshot.membership_id.map(log_id), members),
-        snapshot_id: snapshot.id.clone(),
-    }
-}
-
-fn stored(meta: &Meta, state: Vec<u8>) -> RaftSnapshot {
-    RaftSnapshot {
-        id: meta.snapshot_id.clone(),
-        last_applied: meta.last_log_id.map(stored_id),
-        membership_id: meta.last_membership.log_id().map(stored_id),
-        membership: Some(stored_membership(meta.last_membership.membership())),
-        state: state.into(),
     }
 }
 
@@ -66,6 +49,10 @@ impl Machine {
         Ok(Self { applied: watch::Sender::new(applied), log })
     }
 
+    pub fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
+        read(&self.applied.borrow().state)
+    }
+
     pub fn watch(&self) -> watch::Receiver<Applied> {
         self.applied.subscribe()
     }
@@ -77,7 +64,7 @@ impl RaftSnapshotBuilder<Types> for Machine {
             let applied = self.applied.borrow();
             let snapshot_id = applied.last.map(|id| id.to_string()).unwrap_or_default();
             let meta = Meta { last_log_id: applied.last, last_membership: applied.members.clone(), snapshot_id };
-            stored(&meta, applied.state.stored().encode_to_vec())
+            stored_snapshot(&meta, applied.state.stored().encode_to_vec())
         };
         self.log.keep_built(snapshot.clone());
         Ok(sendable(&snapshot))
@@ -101,7 +88,7 @@ impl RaftStateMachine<Types> for Machine {
             for entry in entries {
                 applied.last = Some(entry.log_id);
                 replies.push(match entry.payload {
-                    EntryPayload::Normal(command) => applied.state.apply(command),
+                    EntryPayload::Normal(command) => applied.state.apply(command, entry.log_id.leader_id.term),
                     EntryPayload::Blank => Ok(Placement::default()),
                     EntryPayload::Membership(members) => {
                         applied.members = StoredMembership::new(applied.last, members);
@@ -122,7 +109,7 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn install_snapshot(&mut self, meta: &Meta, state: Box<Cursor<Vec<u8>>>) -> Stored<()> {
-        let snapshot = stored(meta, state.into_inner());
+        let snapshot = stored_snapshot(meta, state.into_inner());
         let applied = Applied::of(&snapshot).map_err(fault)?;
         self.log.keep_received(snapshot).await?;
         self.applied.send_replace(applied);

@@ -3,19 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Cursor;
 
-use openraft::error::{InstallSnapshotError, RPCError, RaftError, Unreachable};
-use openraft::network::RPCOption;
-use openraft::raft::{
-    AppendEntriesRequest, AppendEntriesResponse, InstallSnapshotRequest, InstallSnapshotResponse, VoteRequest,
-    VoteResponse,
-};
 use openraft::{
-    BasicNode, CommittedLeaderId, Entry, EntryPayload, LogId, Membership, RaftNetwork, RaftNetworkFactory,
-    StorageError, StorageIOError,
+    BasicNode, CommittedLeaderId, Entry, EntryPayload, LogId, Membership, SnapshotMeta, StorageError, StorageIOError,
+    StoredMembership, Vote,
 };
-use quire_model::{Error, error};
+use quire_model::Error;
 use quire_proto::raft_entry::Payload;
-use quire_proto::{Command, Placement, RaftEntry, RaftLogId, RaftMembership, RaftVoters};
+use quire_proto::{Command, Placement, RaftEntry, RaftLogId, RaftMembership, RaftSnapshot, RaftVote, RaftVoters};
 
 openraft::declare_raft_types!(pub Types: D = Command, R = Result<Placement, Error>);
 
@@ -69,41 +63,31 @@ pub fn entry(stored: RaftEntry) -> Entry<Types> {
     Entry { log_id: log_id(stored.id.unwrap_or_default()), payload }
 }
 
-/// The network of a group with one voter, in which every peer is unreachable.
-pub struct Alone;
-
-type Reply<T, E = openraft::error::Infallible> = Result<T, RPCError<u64, BasicNode, RaftError<u64, E>>>;
-
-fn no_peer() -> Unreachable {
-    Unreachable::new(&error!(Unavailable, "this coordinator has no peers"))
+pub fn stored_vote(vote: Vote<u64>) -> RaftVote {
+    RaftVote { term: vote.leader_id.term, node: vote.leader_id.node_id, committed: vote.committed }
 }
 
-impl RaftNetworkFactory<Types> for Alone {
-    type Network = Self;
+pub fn vote(stored: RaftVote) -> Vote<u64> {
+    Vote { committed: stored.committed, ..Vote::new(stored.term, stored.node) }
+}
 
-    async fn new_client(&mut self, _: u64, _: &BasicNode) -> Self {
-        Self
+pub type Meta = SnapshotMeta<u64, BasicNode>;
+
+pub fn meta(snapshot: &RaftSnapshot) -> Meta {
+    let members = membership(snapshot.membership.clone().unwrap_or_default());
+    Meta {
+        last_log_id: snapshot.last_applied.map(log_id),
+        last_membership: StoredMembership::new(snapshot.membership_id.map(log_id), members),
+        snapshot_id: snapshot.id.clone(),
     }
 }
 
-impl RaftNetwork<Types> for Alone {
-    async fn append_entries(
-        &mut self,
-        _: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Reply<AppendEntriesResponse<u64>> {
-        Err(no_peer().into())
-    }
-
-    async fn install_snapshot(
-        &mut self,
-        _: InstallSnapshotRequest<Types>,
-        _: RPCOption,
-    ) -> Reply<InstallSnapshotResponse<u64>, InstallSnapshotError> {
-        Err(no_peer().into())
-    }
-
-    async fn vote(&mut self, _: VoteRequest<u64>, _: RPCOption) -> Reply<VoteResponse<u64>> {
-        Err(no_peer().into())
+pub fn stored_snapshot(meta: &Meta, state: Vec<u8>) -> RaftSnapshot {
+    RaftSnapshot {
+        id: meta.snapshot_id.clone(),
+        last_applied: meta.last_log_id.map(stored_id),
+        membership_id: meta.last_membership.log_id().map(stored_id),
+        membership: Some(stored_membership(meta.last_membership.membership())),
+        state: state.into(),
     }
 }

@@ -4,17 +4,17 @@ use std::collections::{BTreeMap, HashSet};
 
 use quire_model::{Result, error, refuse};
 use quire_proto::command::Kind;
-use quire_proto::{AuditAnchor, Catalog, Command, CoordinatorState, Definition, Entry, Placement, entry};
+use quire_proto::{AuditAnchor, Catalog, Cluster, Command, CoordinatorState, Definition, Entry, Placement, entry};
+
+use crate::placing::Placing;
 
 #[derive(Default)]
 pub struct State {
     /// By parent and id.
     entries: BTreeMap<(u64, u64), Entry>,
     next_id: u64,
-    history: Vec<Definition>,
-    /// One for each branch.
-    placements: BTreeMap<u64, Placement>,
-    last_epoch: u64,
+    pub history: Vec<Definition>,
+    pub placing: Placing,
     /// By chain.
     pub anchors: BTreeMap<String, AuditAnchor>,
 }
@@ -24,50 +24,60 @@ impl State {
         self.history.len() as u64
     }
 
+    /// `None` until the state is established.
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.placing.roster.cluster.as_ref()
+    }
+
     pub fn catalog(&self) -> Catalog {
         Catalog { version: self.version(), next_id: self.next_id, entries: self.entries.values().cloned().collect() }
     }
 
-    /// The entries are left out: they hold verifiers of passwords.
-    pub fn history(&self) -> Vec<Definition> {
-        let told = |made: &Definition| Definition { drop: Vec::new(), put: Vec::new(), ..made.clone() };
-        self.history.iter().map(told).collect()
-    }
-
-    /// Returns the placement that the command was about, if it was about one.
-    pub fn apply(&mut self, command: Command) -> Result<Placement> {
-        let gone = || error!(UnknownDatabase, "the branch has been dropped");
+    /// Returns the placement that the command was about, if it was about one. `term` is that of its entry.
+    pub fn apply(&mut self, command: Command, term: u64) -> Result<Placement> {
+        let placing = &mut self.placing;
         match command.kind.ok_or_else(|| error!(NotSupported, "the command is newer than this build"))? {
-            Kind::Define(definition) => self.define(definition).map(|()| Placement::default()),
+            Kind::TakeEpoch(request) => return placing.take_epoch(request, self.history.len() as u64),
+            Kind::Publish(published) => placing.publish(published)?,
+            Kind::Release(request) => placing.release(request),
+            Kind::Admit(admission) => placing.admit(admission)?,
+            Kind::Expel(expulsion) if expulsion.term.is_some_and(|seen| seen != term) => {}
+            Kind::Expel(expulsion) => placing.expel(expulsion.session),
+            Kind::Forget(node) => placing.forget(&node),
+            Kind::Define(definition) => self.define(definition)?,
+            Kind::Establish(_) if placing.roster.cluster.is_some() => {}
+            Kind::Establish(first) => *self = Self::from_stored(first),
             Kind::Anchor(anchor) => {
-                let records = |anchor: &AuditAnchor| anchor.head.as_ref().map_or(0, |head| head.records);
-                if self.anchors.get(&anchor.chain).is_some_and(|held| records(held) > records(&anchor)) {
+                let reach =
+                    |anchor: &AuditAnchor| (anchor.head.as_ref().map_or(0, |head| head.records), anchor.has_ended);
+                if self.anchors.get(&anchor.chain).is_some_and(|held| reach(held) > reach(&anchor)) {
                     refuse!(Conflict, "audit chain {} is anchored at a later record", anchor.chain);
                 }
                 self.anchors.insert(anchor.chain.clone(), anchor);
-                Ok(Placement::default())
-            }
-            Kind::TakeEpoch(request) => {
-                let placement = self.placements.get_mut(&request.branch).ok_or_else(gone)?;
-                self.last_epoch += 1;
-                placement.epoch = self.last_epoch;
-                Ok(placement.clone())
-            }
-            Kind::Publish(published) => {
-                let placement = self.placements.get_mut(&published.branch).ok_or_else(gone)?;
-                if placement.epoch != published.epoch {
-                    refuse!(Unavailable, "epoch {} has been replaced by epoch {}", published.epoch, placement.epoch);
-                }
-                *placement = published;
-                Ok(placement.clone())
             }
         }
+        Ok(Placement::default())
     }
 
     fn define(&mut self, definition: Definition) -> Result<()> {
+        if self.history.get(definition.based_on as usize) == Some(&definition) {
+            return Ok(());
+        }
         if definition.based_on != self.version() {
             refuse!(Conflict, "another definition came first");
         }
+        if definition.session.is_some_and(|session| self.placing.roster.has_ended(session)) {
+            refuse!(Conflict, "the node lost its lease while it made the definition");
+        }
+        if definition.epochs.iter().any(|(branch, epoch)| self.placing.epoch_of(*branch) != Some(*epoch)) {
+            refuse!(Conflict, "the writer has restarted since the definition was checked");
+        }
+        self.record(definition);
+        Ok(())
+    }
+
+    /// Makes a definition that is known to be allowed.
+    pub fn record(&mut self, definition: Definition) {
         let mut dropping: Vec<_> = definition.drop.iter().map(|entry| (entry.parent, entry.id)).collect();
         let mut dropped = HashSet::new();
         while let Some((parent, id)) = dropping.pop() {
@@ -75,38 +85,35 @@ impl State {
             dropping.extend(self.entries.range((id, 0)..(id + 1, 0)).map(|(place, _)| *place));
             dropped.insert(id);
         }
-        self.placements.retain(|branch, _| !dropped.contains(branch));
+        dropped.into_iter().for_each(|id| self.placing.drop_branch(id));
         for entry in &definition.put {
             if let Some(entry::Kind::Branch(branch)) = &entry.kind {
-                let manifest = branch.first_manifest.clone();
-                self.placements.entry(entry.id).or_insert(Placement {
-                    branch: entry.id,
-                    manifest,
-                    ..Placement::default()
-                });
+                self.placing.add_branch(entry.id, branch.first_manifest.clone());
             }
             self.next_id = self.next_id.max(entry.id + 1);
             self.entries
                 .insert((entry.parent, entry.id), Entry { defined_at: definition.based_on + 1, ..entry.clone() });
         }
         self.history.push(definition);
-        Ok(())
+    }
+
+    /// All but the definitions, and the entries that come of them.
+    pub fn outline(&self) -> CoordinatorState {
+        let Placing { roster, placements, last_epoch, horizons } = self.placing.clone();
+        let catalog = Some(Catalog { version: self.version(), next_id: self.next_id, entries: Vec::new() });
+        let (history, anchors) = (Vec::new(), self.anchors.clone());
+        CoordinatorState { catalog, history, placements, last_epoch, anchors, roster: Some(roster), horizons }
     }
 
     pub fn stored(&self) -> CoordinatorState {
-        let (history, placements, anchors) = (self.history.clone(), self.placements.clone(), self.anchors.clone());
-        CoordinatorState { catalog: Some(self.catalog()), history, placements, last_epoch: self.last_epoch, anchors }
+        CoordinatorState { catalog: Some(self.catalog()), history: self.history.clone(), ..self.outline() }
     }
 
     pub fn from_stored(stored: CoordinatorState) -> Self {
-        let catalog = stored.catalog.unwrap_or_default();
-        Self {
-            entries: catalog.entries.into_iter().map(|entry| ((entry.parent, entry.id), entry)).collect(),
-            next_id: catalog.next_id,
-            history: stored.history,
-            placements: stored.placements,
-            last_epoch: stored.last_epoch,
-            anchors: stored.anchors,
-        }
+        let CoordinatorState { catalog, history, placements, last_epoch, anchors, roster, horizons } = stored;
+        let Catalog { entries, next_id, .. } = catalog.unwrap_or_default();
+        let entries = entries.into_iter().map(|entry| ((entry.parent, entry.id), entry)).collect();
+        let placing = Placing { roster: roster.unwrap_or_default(), placements, last_epoch, horizons };
+        Self { entries, next_id, history, placing, anchors }
     }
 }

@@ -1,8 +1,5 @@
 //! `/healthz`, which answers as long as the process does, and `/readyz`, which answers 200 only while it serves.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use axum::Router;
 use axum::http::StatusCode;
 use axum::routing::get;
@@ -11,8 +8,8 @@ use tonic::transport::Server;
 
 use crate::Port;
 
-pub async fn serve(port: Port, ready: Arc<AtomicBool>) -> quire_model::Result<()> {
-    let readiness = async move || match ready.load(Ordering::Relaxed) {
+pub async fn serve(port: Port, is_ready: impl Fn() -> bool + Clone + Send + Sync + 'static) -> quire_model::Result<()> {
+    let readiness = async move || match is_ready() {
         true => (StatusCode::OK, "ready\n"),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
     };

@@ -70,7 +70,7 @@ pub struct Port {
 
 impl Port {
     /// Serves until `stop`, and then until the calls under way have ended.
-    pub(crate) async fn serve(self, mut server: Server, routes: Router, stop: CancellationToken) -> Result<()> {
+    pub async fn serve(self, mut server: Server, routes: Router, stop: CancellationToken) -> Result<()> {
         let (server, stop) = (server.add_routes(routes.into()), stop.cancelled_owned());
         let incoming = TcpIncoming::from(self.listener).with_nodelay(Some(true));
         let served = match self.tls {

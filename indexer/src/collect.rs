@@ -1,59 +1,90 @@
-//! Garbage collection: a file is deleted once no branch refers to it and nothing on the node has it pinned.
+//! Garbage collection: a file is deleted once no branch refers to it and no live node has it pinned, and a frame of a
+//! shared WAL once a manifest covers it.
 
 use std::collections::HashSet;
 
-use quire_model::Result;
+use futures::future::{join_all, try_join_all};
+use quire_model::{BranchId, Code, Result};
+use quire_proto::{Empty, HoldingsReply, HoldingsRequest, Role, Roster};
 use quire_store::layout;
+use quire_store::objects::Listed;
+use quire_store::shared_wal::{self, Place};
 
 use crate::Indexer;
 
-/// A collection starts again if a branch comes or goes during it.
+/// A collection starts again if a branch or a node comes or goes during it.
 const TRIES: usize = 5;
 
 impl Indexer {
     pub async fn collect_or_warn(&self) {
-        if let Err(cause) = self.collect().await {
-            tracing::warn!(%cause, "unused files stay for now");
+        match self.collect().await {
+            Ok(()) => {}
+            Err(cause) if matches!(cause.code, Code::Unavailable | Code::OutcomeUnknown) => {
+                tracing::debug!(%cause, "unused files stay for now")
+            }
+            Err(cause) => tracing::warn!(%cause, "unused files stay for now"),
         }
     }
 
-    pub(crate) async fn collect(&self) -> Result<()> {
+    /// Learns of the side files that readers could not read.
+    pub(crate) async fn hear_of_damage(&self) {
+        let view = self.lease.view();
+        let ask = |node: &quire_proto::Member| {
+            self.nodes.holdings(HoldingsRequest { node: node.name.clone(), ..Default::default() })
+        };
+        let replies = join_all(view.roster.serving(Role::Reader).map(ask)).await;
+        replies.into_iter().flatten().for_each(|reply| self.files.note_damaged(reply.damaged));
+    }
+
+    async fn holdings(&self, roster: &Roster, wants_pins: bool) -> Result<Vec<HoldingsReply>> {
+        let request = |node: &String| HoldingsRequest { node: node.clone(), roster: Some(roster.version), wants_pins };
+        let nodes = roster.live().filter(|node| node.works_on_data());
+        let replies = try_join_all(nodes.map(|node| self.nodes.holdings(request(&node.name)))).await?;
+        replies.iter().for_each(|reply| self.files.note_damaged(reply.damaged.clone()));
+        Ok(replies)
+    }
+
+    async fn collect(&self) -> Result<()> {
         for _ in 0..TRIES {
             // Only when a file has lost its last pin can there be more garbage.
-            self.pin_what_branches_need().await?;
-            let (catalog, pins) = (self.catalog.current(), &self.files.pins);
-            let state = Some((pins.releases(), catalog.version));
+            let view = self.lease.held().await?;
+            let branches = || view.catalog.branches().collect();
+            self.branches.refresh(branches()).await?;
+            let releases = self.holdings(&view.roster, false).await?.into_iter().map(|reply| reply.releases);
+            let state = Vec::from_iter([view.catalog.version, view.roster.version].into_iter().chain(releases));
             if *self.collected.lock() == state {
                 return Ok(());
             }
-            // A listed file was pinned before it was written. If that pin has ended by the next line, then whatever
-            // came to refer to the file is in its branch by now, and is pinned again by the line after.
-            let listed = self.files.objects.list(layout::BRANCHES).await?;
-            let mut needed = pins.paths();
-            self.pin_what_branches_need().await?;
-            needed.extend(pins.paths());
-            // A branch made meanwhile may need files that its source has let go since.
-            if self.catalog.current().branches().collect::<HashSet<_>>() != catalog.branches().collect() {
+            // A listed file was pinned before it was written. If that pin has ended by the first round, then whatever
+            // came to refer to the file is in its branch by now, and the refresh pins it for the second.
+            let objects = self.files.objects.as_ref();
+            let mut listed = objects.list(layout::BRANCHES).await?;
+            if view.roster.cluster.as_ref().is_some_and(|cluster| cluster.is_shared) {
+                listed.extend(objects.list(shared_wal::FOLDER).await?);
+            }
+            let first = self.holdings(&view.roster, true).await?;
+            let manifests = self.branches.refresh(branches()).await?;
+            let second = self.holdings(&view.roster, true).await?;
+            // A new branch may need files that its source has let go since, and a new node has not been asked.
+            let now = self.coordinator.survey(Empty {}).await?.roster.unwrap_or_default();
+            if now.version != view.roster.version
+                || now.assignments.keys().any(|branch| !view.catalog.has_branch(BranchId(*branch)))
+            {
+                self.lease.held_when(|view| view.roster.version >= now.version).await?;
                 continue;
             }
-            for path in listed.iter().filter(|path| layout::origin(path).is_some() && !needed.contains(*path)) {
-                self.files.objects.delete(path).await?;
-            }
+            let needed = HashSet::<_>::from_iter(first.into_iter().chain(second).flat_map(|reply| reply.pins));
+            let is_garbage = |object: &Listed| match Place::of_frame(object) {
+                Some(Place { branch, epoch, number }) => match manifests.get(&branch) {
+                    Some(manifest) => (epoch.0, number) < (manifest.epoch, manifest.next_frame),
+                    None => branch.0 < view.catalog.next_id && !view.catalog.has_branch(branch),
+                },
+                None => layout::origin(&object.path).is_some() && !needed.contains(&object.path),
+            };
+            objects.delete(&Vec::from_iter(listed.into_iter().filter(is_garbage).map(|object| object.path))).await?;
             *self.collected.lock() = state;
             break;
         }
-        Ok(())
-    }
-
-    /// The node's copy of a branch pins all that its latest snapshot refers to.
-    async fn pin_what_branches_need(&self) -> Result<()> {
-        for branch in self.catalog.current().branches() {
-            match self.branches.snapshot(branch).await {
-                Err(cause) if self.catalog.current().has_branch(branch) => return Err(cause),
-                _ => {}
-            }
-        }
-        self.branches.forget_dropped(&self.catalog.current());
         Ok(())
     }
 }

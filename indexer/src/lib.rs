@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use quire_model::{BranchId, CommitId, Result, Table, TableId, error};
-use quire_proto::{CatchUpRequest, EditRequest, Empty, FlushRequest, Refusal, SyncRequest};
-use quire_store::{Branches, CatalogCopy, Compaction, Files, Sizes, Snapshot, Staging};
+use quire_model::{BranchId, Code, CommitId, Error, Result, Table, TableId, error};
+use quire_proto::{CatchUpRequest, Coordinator, EditRequest, Empty, FlushRequest, Node, Refusal, Role, SyncRequest};
+use quire_store::{Branches, Compaction, Files, Lease, Sizes, Snapshot, Staging, View};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +25,9 @@ use crate::policy::{Effort, Policy};
 const QUIET_ROUNDS: u32 = 10;
 
 pub struct Indexer {
-    catalog: CatalogCopy,
+    lease: Lease,
+    coordinator: Arc<dyn Coordinator>,
+    nodes: Arc<dyn Node>,
     branches: Arc<Branches>,
     files: Files,
     sizes: Sizes,
@@ -33,8 +35,8 @@ pub struct Indexer {
     /// Held while compacting, so one compaction's memory is all that the node needs.
     compacting: tokio::sync::Mutex<()>,
     followed: Mutex<HashMap<BranchId, Followed>>,
-    /// The pins' releases and the catalog's version as of the last whole collection.
-    collected: Mutex<Option<(u64, u64)>>,
+    /// The versions of catalog and roster, and each node's count of releases, as of the last whole collection.
+    collected: Mutex<Vec<u64>>,
     stop: CancellationToken,
 }
 
@@ -48,9 +50,10 @@ struct Followed {
 }
 
 impl Indexer {
-    /// Collects what an earlier run left, and then works once each `round`.
-    pub async fn start(
-        catalog: CatalogCopy,
+    /// Works once each `round`, on the branches that the roster gives this node.
+    pub fn start(
+        coordinator: Arc<dyn Coordinator>,
+        nodes: Arc<dyn Node>,
         branches: Arc<Branches>,
         files: Files,
         sizes: Sizes,
@@ -58,8 +61,19 @@ impl Indexer {
     ) -> Arc<Self> {
         // Queries keep the other cores.
         let (sizes, (compacting, followed, collected, stop)) = (Sizes { encoders: 1, ..sizes }, Default::default());
-        let indexer = Arc::new(Self { catalog, branches, files, sizes, round, compacting, followed, collected, stop });
-        indexer.collect_or_warn().await;
+        let indexer = Arc::new(Self {
+            lease: branches.lease.clone(),
+            coordinator,
+            nodes,
+            branches,
+            files,
+            sizes,
+            round,
+            compacting,
+            followed,
+            collected,
+            stop,
+        });
         let working = indexer.clone();
         tokio::spawn(async move { working.stop.run_until_cancelled(working.work()).await });
         indexer
@@ -75,26 +89,33 @@ impl Indexer {
         let mut failed: HashMap<BranchId, Instant> = HashMap::new();
         loop {
             tokio::time::sleep(self.round).await;
-            let catalog = self.catalog.current();
-            self.followed.lock().retain(|branch, _| catalog.has_branch(*branch));
+            let Ok(view) = self.lease.when(View::holds).await else { return };
+            let is_own =
+                |branch: &BranchId| view.roster.indexer_of(branch.0).is_some_and(|its| its.name == self.lease.node());
+            self.followed.lock().retain(|branch, _| view.catalog.has_branch(*branch));
             failed.retain(|_, at| at.elapsed() < self.round.saturating_mul(QUIET_ROUNDS));
-            for branch in catalog.branches() {
+            for branch in view.catalog.branches().filter(is_own) {
                 if !failed.contains_key(&branch)
                     && let Err(cause) = self.follow(branch, None).await
-                    && self.catalog.current().has_branch(branch)
+                    && self.lease.catalog().has_branch(branch)
                 {
                     tracing::warn!(%branch, %cause, "compaction is put off");
                     failed.insert(branch, Instant::now());
                 }
             }
-            self.collect_or_warn().await;
+            // One indexer is enough to collect, and each needs to hear of damaged files.
+            if view.roster.serving(Role::Indexer).next().is_some_and(|first| first.name == self.lease.node()) {
+                self.collect_or_warn().await;
+            } else {
+                self.hear_of_damage().await;
+            }
         }
     }
 
     /// Does the work that is due for the branch's durable commits, and moves its offset past them.
     async fn follow(&self, branch: BranchId, effort: Option<Effort>) -> Result<()> {
         let _alone = self.compacting.lock().await;
-        let (mut snapshot, catalog) = (self.branches.snapshot(branch).await?, self.catalog.current());
+        let (mut snapshot, catalog) = (self.branches.snapshot(branch).await?, self.lease.catalog());
         // A large write is indexed once a manifest lists it.
         let waits = |table: &Arc<Table>| {
             snapshot.table(table.id).has_staged() && wanted::sides(&catalog, table).is_ok_and(|sides| !sides.is_empty())
@@ -115,7 +136,12 @@ impl Indexer {
             }
         }
         self.followed.lock().insert(branch, Followed { head: snapshot.head, head_since, settled });
-        let offset = EditRequest { branch: branch.0, epoch: snapshot.epoch.0, edit: None, indexed: snapshot.durable.0 };
+        let offset = EditRequest {
+            branch: branch.0,
+            epoch: snapshot.epoch.0,
+            indexed: snapshot.durable.0,
+            ..EditRequest::default()
+        };
         Ok(self.branches.writer.edit(offset).await.map(drop)?)
     }
 
@@ -123,8 +149,10 @@ impl Indexer {
     async fn compact(&self, branch: BranchId, table: TableId, effort: Effort) -> Result<()> {
         let mut steps_left = None;
         loop {
+            // An edit also names files that only the snapshot has pinned.
+            let pinned_by = self.lease.held().await?.session;
             let snapshot: Snapshot = self.branches.snapshot(branch).await?;
-            let catalog = self.catalog.current();
+            let catalog = self.lease.catalog();
             let Some(table) = catalog.table_with(branch, table) else { return Ok(()) };
             let compaction = Compaction::new(&snapshot, table, wanted::sides(&catalog, table)?, &self.files).await?;
             let standings = compaction.survey().await?;
@@ -140,7 +168,7 @@ impl Indexer {
                 return Ok(());
             }
             let (request, writer) = (
-                EditRequest { branch: branch.0, epoch: snapshot.epoch.0, edit, indexed: 0 },
+                EditRequest { branch: branch.0, epoch: snapshot.epoch.0, edit, indexed: 0, pinned_by },
                 self.branches.writer.clone(),
             );
             // On a task of its own, so that the files' pins end with the request, even if the caller leaves.
@@ -160,8 +188,15 @@ impl quire_proto::Indexer for Indexer {
                 true => self.branches.writer.flush(FlushRequest { branch }).await?,
                 false => self.branches.writer.sync(SyncRequest { branch, through: None }).await?,
             };
-            self.follow(BranchId(branch), compacts.then_some(Effort::Full)).await?;
-            self.collect().await
+            self.lease.held().await?;
+            self.hear_of_damage().await;
+            // A change of writer, or another indexer's work, is a reason to be asked again.
+            let overtaken = |cause: Error| {
+                if cause.code == Code::Conflict { Error { code: Code::Unavailable, ..cause } } else { cause }
+            };
+            self.follow(BranchId(branch), compacts.then_some(Effort::Full)).await.map_err(overtaken)?;
+            self.collect_or_warn().await;
+            Ok(())
         };
         self.stop
             .run_until_cancelled(work)

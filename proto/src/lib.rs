@@ -4,4 +4,11 @@
 
 #![allow(clippy::large_enum_variant)]
 
+mod remote;
+mod roster;
+
+use bytes::Bytes;
+pub use remote::{Remote, Transport, unknown};
+use remote::{decoded, encoded};
+
 include!(concat!(env!("OUT_DIR"), "/quire.rs"));

@@ -12,7 +12,7 @@ use datafusion::prelude::SessionConfig;
 use quire_model::{Clock, Result};
 use quire_proto::Coordinator;
 use quire_store::audit::Audit;
-use quire_store::{Files, Sizes};
+use quire_store::{Files, Lease, Sizes};
 
 use crate::errors::Refused;
 
@@ -28,6 +28,7 @@ pub struct Engine {
 /// What access control and the tables of `system` need of the node.
 pub struct Governance {
     pub coordinator: Arc<dyn Coordinator>,
+    pub lease: Lease,
     pub audit: Arc<Audit>,
     /// How many bitmap operations one caller's rules may cost on a table.
     pub acl_budget: usize,

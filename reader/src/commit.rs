@@ -87,7 +87,9 @@ impl Call<'_> {
                     .await?,
             );
         }
-        (request.turn, request.patience_ms) = (contest.turn.as_ref().map(|turn| turn.id), self.interrupt.millis_left());
+        (request.turn, request.patience_ms) =
+            (contest.turn.as_ref().map(|turn| turn.turn.id), self.interrupt.millis_left());
+        request.pinned_by = staging.session;
         let wanted = turn_for(&request);
         // A large write is too costly to lose twice.
         let is_costly = request.changes.iter().any(|change| !change.staged.is_empty());

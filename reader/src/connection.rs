@@ -10,7 +10,7 @@ use quire_model::{CommitId, Result};
 
 use crate::login::Identity;
 use crate::transaction::Transaction;
-use crate::visits::Visit;
+use quire_store::Visit;
 
 pub struct Connection {
     pub(crate) identity: Arc<Identity>,

@@ -1,16 +1,19 @@
 //! Makes definitions.
 
-use quire_model::catalog::{Level, UNNAMED};
+use std::collections::BTreeMap;
+
+use futures::future::join_all;
+use quire_model::catalog::{Level, ROOT, UNNAMED};
 use quire_model::names::shown;
 use quire_model::{BranchId, Code, Result, refuse};
 use quire_proto::entry::Kind;
-use quire_proto::{SyncRequest, TakeTurnRequest};
+use quire_proto::{Empty, HoldingsRequest, Member, Role, SyncRequest, TakeTurnRequest};
 use quire_query::Scope;
 use quire_query::define::{self, Proposal};
 use quire_query::syntax::Definition;
 
 use crate::turn::HeldTurn;
-use crate::{Call, is_of_cluster};
+use crate::{Call, Reader, is_of_cluster};
 
 const MAX_TRIES: usize = 20;
 /// The catalog keeps every definition's text for good, so it keeps only the start of a long one.
@@ -27,7 +30,8 @@ impl Call<'_> {
                 let scope = self.scope().await?;
                 let proposal = define::propose(&scope, definition).await?;
                 if let Definition::DropContainer { level: Level::Branch, name, .. } = definition
-                    && proposal.drop.iter().any(|branch| self.reader.visits.is_in_use(BranchId(branch.id)))
+                    && let Some(branch) = proposal.drop.first()
+                    && self.is_visited(branch.id).await
                 {
                     refuse!(InUse, "branch {} is in use by another connection, or by a transaction", shown(name));
                 }
@@ -39,6 +43,28 @@ impl Call<'_> {
                 outcome => return outcome,
             }
         }
+    }
+
+    /// For a definition that is checked against the catalog alone. Returns the scope that it was made in.
+    pub(crate) async fn define_by(&self, propose: impl Fn(&Scope) -> Result<Proposal>) -> Result<Scope> {
+        let mut tries = 0;
+        loop {
+            let scope = self.scope().await?;
+            match self.send(&scope, propose(&scope)?, None).await {
+                Err(lost) if lost.code == Code::Conflict && tries < MAX_TRIES => tries += 1,
+                outcome => return outcome.map(|()| scope),
+            }
+        }
+    }
+
+    /// A reader that does not answer has no say.
+    async fn is_visited(&self, branch: u64) -> bool {
+        let view = self.reader.lease.view();
+        let ask = |node: &Member| {
+            self.reader.nodes.holdings(HoldingsRequest { node: node.name.clone(), ..Default::default() })
+        };
+        let replies = join_all(view.roster.live().filter(|node| node.has(Role::Reader)).map(ask)).await;
+        replies.iter().flatten().any(|reply| reply.visited.contains(&branch))
     }
 
     /// A definition is durable at once, so the commits that it is checked against, or follows, must be too.
@@ -59,8 +85,16 @@ impl Call<'_> {
         Proposal { drop, put, files }: Proposal,
         turn: Option<HeldTurn>,
     ) -> Result<()> {
+        let (based_on, coordinator) = (scope.catalog.version, self.reader.coordinator.clone());
         if drop.is_empty() && put.is_empty() {
+            // It may repeat a definition whose outcome was unknown, and then promises all that that one would have.
+            coordinator.define(quire_proto::Definition { based_on, ..Default::default() }).await?;
             return Ok(());
+        }
+        let mut epochs = BTreeMap::new();
+        if let Some(HeldTurn { turn, .. }) = turn {
+            self.reader.writer().renew_turn(turn).await?;
+            epochs.insert(turn.branch, turn.epoch);
         }
         // A table with no name is only a step toward the definition that names it.
         let text = if put.iter().any(|entry| entry.name == UNNAMED && matches!(entry.kind, Some(Kind::Table(_)))) {
@@ -69,7 +103,9 @@ impl Call<'_> {
             self.parsed.told()
         };
         let definition = quire_proto::Definition {
-            based_on: scope.catalog.version,
+            based_on,
+            session: Some(self.session),
+            epochs,
             drop,
             put,
             principal: scope.access.user.name.clone(),
@@ -79,16 +115,40 @@ impl Call<'_> {
         };
         self.trail.begin_effect()?;
         // On a task of its own, so that the turn lasts until the definition is made even if the caller leaves.
-        let coordinator = self.reader.coordinator.clone();
         let made = tokio::spawn(async move {
             let (_turn, defining) = (turn, coordinator.define(definition));
             match &files {
-                Some((staging, _)) => staging.offer(defining).await,
+                Some(staging) => staging.offer(defining).await,
                 None => Ok(defining.await?),
             }
         });
-        made.await.map_err(std::io::Error::from)??;
+        match made.await.map_err(std::io::Error::from)? {
+            Err(lost) if lost.code == Code::Conflict => {
+                let latest = self.reader.coordinator.survey(Empty {}).await?.catalog_version;
+                let view = self.reader.lease.held_when(|view| view.catalog.version >= latest).await?;
+                if view.session != self.session {
+                    refuse!(Unavailable, "the node lost its lease during the statement");
+                }
+                return Err(lost);
+            }
+            outcome => outcome?,
+        };
         self.trail.facts.lock().catalog_version = scope.catalog.version + 1;
+        Ok(())
+    }
+}
+
+impl Reader {
+    /// Drops the tables that a crash has left without a name.
+    pub async fn drop_abandoned(&self) -> Result<()> {
+        let (_alone, view) = (self.defining.lock().await, self.lease.view());
+        let drop = Vec::from_iter(view.catalog.unnamed.iter().filter(|entry| view.is_abandoned(entry)).cloned());
+        if !drop.is_empty() {
+            let (based_on, principal, time) = (view.catalog.version, ROOT.into(), self.engine.clock.now().0);
+            self.coordinator
+                .define(quire_proto::Definition { based_on, drop, principal, time, ..Default::default() })
+                .await?;
+        }
         Ok(())
     }
 }

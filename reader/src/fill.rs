@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use quire_model::catalog::UNNAMED;
 use quire_model::names::shown;
-use quire_model::{Code, Result, Table, TableId, error, refuse};
-use quire_proto::Entry;
+use quire_model::{Code, Epoch, Result, Table, TableId, error, refuse};
 use quire_query::define::{self, Proposal};
 use quire_query::syntax::{Fill, IfExists};
 use quire_query::write::{self, Prepared, Settled};
@@ -70,7 +69,7 @@ impl Call<'_> {
         let (mut prepared, settled) = self.interrupt.guard(made).await?;
         contest.digest = following.map(|digest| digest.lock().clone()).unwrap_or_default();
         match existing {
-            Some(_) => self.commit_made(scope, &mut prepared, settled, contest).await,
+            Some(_) => self.commit_made(scope.branch()?.snapshot.epoch, scope, &mut prepared, settled, contest).await,
             None => self.create(scope, prepared, settled, fill.if_exists, contest).await,
         }
     }
@@ -86,7 +85,7 @@ impl Call<'_> {
         mut contest: Contest,
     ) -> Result<Outcome> {
         let alone = self.reader.defining.lock().await;
-        let defined = self.scope().await?;
+        let (defined, began_in) = (self.scope().await?, scope.branch()?.snapshot.epoch);
         if defined.branch()?.id != scope.branch()?.id {
             refuse!(Conflict, "the database was replaced while the rows were being written");
         }
@@ -100,29 +99,50 @@ impl Call<'_> {
                 drop(alone);
                 prepared.give_table(settled, table.id, table.defined_at);
                 let settled = self.interrupt.guard(prepared.settle(&defined)).await?;
-                return self.commit_made(defined, &mut prepared, settled, contest).await;
+                return self.commit_made(began_in, defined, &mut prepared, settled, contest).await;
             }
             _ => {}
         }
-        let named = define::new_table(&defined, prepared.table(), if_exists == IfExists::Replace)?;
-        let (id, unnamed) = (TableId(named.put[0].id), vec![Entry { name: UNNAMED.into(), ..named.put[0].clone() }]);
-        self.send(&defined, Proposal::of(defined.catalog.unnamed_tables(), unnamed), None).await?;
-        let mut settled = prepared.give_table(settled, id, defined.catalog.version + 1);
+        let (table, replaces) = (prepared.table().clone(), if_exists == IfExists::Replace);
+        let unnamed = |scope: &Scope| {
+            let (view, mut put) = (self.reader.lease.view(), define::new_table(scope, &table, replaces)?.put);
+            (put[0].name, put[0].filled_by) = (UNNAMED.into(), self.session);
+            Ok(Proposal::of(
+                scope.catalog.unnamed.iter().filter(|entry| view.is_abandoned(entry)).cloned().collect(),
+                put,
+            ))
+        };
+        let catalog = self.define_by(unnamed).await?.catalog;
+        let id = TableId(catalog.next_id);
+        let mut settled = prepared.give_table(settled, id, catalog.version + 1);
         // The name is durable at once, so the rows must be too.
         (settled.request.asynchronous, contest.created) = (false, Some(id));
-        let outcome = self.commit_made(scope, &mut prepared, settled, contest).await?;
-        self.send(&self.scope().await?, named, None).await?;
+        let outcome = self.commit_made(began_in, scope, &mut prepared, settled, contest).await?;
+        let named = |scope: &Scope| {
+            if scope.catalog.table_with(scope.branch()?.id, id).is_none() {
+                refuse!(Conflict, "table {} was dropped while the rows were being written", shown(&table.name));
+            }
+            let mut named = define::new_table(scope, &table, replaces)?;
+            named.put[0].id = id.0;
+            Ok(named)
+        };
+        self.define_by(named).await?;
         Ok(outcome)
     }
 
     async fn commit_made(
         &self,
+        began_in: Epoch,
         mut scope: Scope,
         prepared: &mut Prepared,
         mut settled: Settled,
         mut contest: Contest,
     ) -> Result<Outcome> {
         loop {
+            // The new writer may hand the same values out again.
+            if scope.branch()?.snapshot.epoch != began_in && prepared.table().fields.iter().any(|field| field.serial) {
+                refuse!(Conflict, "the writer has restarted while rows with a serial field were being written");
+            }
             let asynchronous = settled.request.asynchronous;
             if let Some(outcome) = self.commit_statement(&scope, prepared, settled, &mut contest).await? {
                 return Ok(outcome);

@@ -14,7 +14,6 @@ mod scope;
 mod trail;
 mod transaction;
 mod turn;
-mod visits;
 
 use std::sync::Arc;
 
@@ -25,29 +24,28 @@ use futures::{FutureExt, StreamExt};
 pub use login::{Issuer, Origin, Proof, is_token};
 use quire_model::catalog::{Catalog, Level, MAIN};
 use quire_model::settings::Settings;
-use quire_model::{BranchId, Code, Error, Result, Table, Type, ipc, refuse};
-use quire_proto::{Coordinator, Indexer, Writer};
+use quire_model::{BranchId, Code, Error, Result, Table, Type, error, ipc, refuse};
+use quire_proto::{Coordinator, Indexer, Node, Writer};
 use quire_query::syntax::{Control, Parsed, Statement};
 use quire_query::{Engine, Scope};
 pub use quire_query::{Listed, Rows, syntax};
-use quire_store::{Branches, CatalogCopy};
+use quire_store::{Branches, Lease};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::interrupt::Interrupt;
 use crate::login::Logins;
 use crate::trail::Trail;
-use crate::visits::Visits;
 
 pub struct Reader {
     engine: Arc<Engine>,
-    catalog: CatalogCopy,
+    lease: Lease,
     branches: Arc<Branches>,
     coordinator: Arc<dyn Coordinator>,
     indexer: Arc<dyn Indexer>,
+    nodes: Arc<dyn Node>,
     defaults: Settings,
     logins: Logins,
-    visits: Visits,
     /// This reader's definitions go one at a time, so that they do not lose to each other.
     defining: tokio::sync::Mutex<()>,
 }
@@ -109,21 +107,23 @@ struct Call<'a> {
     parameters: Option<RecordBatch>,
     interrupt: Interrupt,
     trail: Arc<Trail>,
+    /// The node's, when the request came.
+    session: u64,
 }
 
 impl Reader {
     pub fn new(
         engine: Engine,
-        catalog: CatalogCopy,
         branches: Arc<Branches>,
-        coordinator: Arc<dyn Coordinator>,
         indexer: Arc<dyn Indexer>,
+        nodes: Arc<dyn Node>,
         defaults: Settings,
         issuer: Option<Issuer>,
     ) -> Self {
         let logins = Logins::new(issuer);
-        let (visits, defining) = Default::default();
-        Self { engine: Arc::new(engine), catalog, branches, coordinator, indexer, defaults, logins, visits, defining }
+        let (lease, coordinator, defining) =
+            (branches.lease.clone(), engine.governance.coordinator.clone(), Default::default());
+        Self { engine: Arc::new(engine), lease, branches, coordinator, indexer, nodes, defaults, logins, defining }
     }
 
     fn writer(&self) -> &Arc<dyn Writer> {
@@ -131,7 +131,7 @@ impl Reader {
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {
-        self.catalog.current()
+        self.lease.catalog()
     }
 
     pub fn parse(&self, text: &str) -> Result<Arc<Parsed>> {
@@ -145,7 +145,7 @@ impl Reader {
         let Request { statement, parameters, rows, settings, stands_alone, only_plans, cancel } = request;
         let transaction = connection.state.lock().transaction.clone().filter(|_| !stands_alone);
         let fail = |_: &Error| transaction.iter().for_each(|transaction| transaction.fail());
-        let mut call = self.call(connection, &statement, &settings, cancel).inspect_err(fail)?;
+        let mut call = self.call(connection, &statement, &settings, cancel).await.inspect_err(fail)?;
         let parameters = checked_parameters(&statement, parameters).inspect_err(fail);
         call.parameters = parameters.map_err(|refusal| call.trail.refused(refusal))?;
         let is_query = matches!(statement.statement, Statement::Query(_) | Statement::Explain { .. });
@@ -168,14 +168,17 @@ impl Reader {
             let planned = running.await.map_err(|refusal| call.trail.refused(refusal))?;
             return Ok(Outcome { rows: Rows { batches: futures::stream::empty().boxed(), ..planned.rows }, ..planned });
         }
-        let outcome = call.trail.follow(running).await;
+        let (lease, session) = (self.lease.clone(), call.session);
+        let outcome = call.trail.follow(running).await.map_err(|refusal| unless_unpinned(&lease, session, refusal));
         self.note_visit(connection);
         let mut outcome = outcome.map_err(|refusal| call.trail.refused(refusal))?;
         if is_query {
             call.trail.begin().inspect_err(fail)?;
-            let (identity, catalog) = (connection.identity.clone(), self.catalog.clone());
+            let identity = connection.identity.clone();
             let batches = call.interrupt.clone().guard_rows(outcome.rows.batches);
-            let batches = batches.map(move |batch| identity.check(&catalog.current()).and(batch));
+            let batches = batches.map(move |batch| {
+                identity.check(&lease.catalog()).and(batch).map_err(|refusal| unless_unpinned(&lease, session, refusal))
+            });
             outcome.rows.batches = call.trail.clone().follow_rows(batches.boxed());
         } else {
             call.trail.facts.lock().row_count = outcome.count;
@@ -199,7 +202,7 @@ impl Reader {
         statement: &Parsed,
         settings: &[(String, String)],
     ) -> Result<(SchemaRef, SchemaRef)> {
-        let call = self.call(connection, statement, settings, CancellationToken::new())?;
+        let call = self.call(connection, statement, settings, CancellationToken::new()).await?;
         let untyped = statement
             .parameters
             .iter()
@@ -250,17 +253,19 @@ impl Reader {
 
     async fn catalog_scope(&self, connection: &Connection, settings: &[(String, String)]) -> Result<Scope> {
         let nothing = Parsed::of(String::new(), Statement::Empty);
-        self.call(connection, &nothing, settings, CancellationToken::new())?.scope().await
+        self.call(connection, &nothing, settings, CancellationToken::new()).await?.scope().await
     }
 
-    /// A refusal is recorded.
-    fn call<'a>(
+    /// A refusal is recorded. Without a lease the node may have missed a revoke, and runs nothing.
+    async fn call<'a>(
         &'a self,
         connection: &'a Connection,
         parsed: &'a Parsed,
         overrides: &[(String, String)],
         cancel: CancellationToken,
     ) -> Result<Call<'a>> {
+        let held = self.lease.held().await;
+        let session = held.map_err(|refusal| self.refuse(connection, &parsed.text, overrides, refusal))?.session;
         let settings = connection.settings_with(overrides);
         let mut settings = settings.map_err(|refusal| self.refuse(connection, &parsed.text, &[], refusal))?;
         if parsed.purpose.is_some() {
@@ -273,7 +278,7 @@ impl Reader {
         let trail = Arc::new(self.trail(connection, &settings, parsed.told().into(), is_of_cluster(parsed)));
         allowed.map_err(|refusal| trail.refused(refusal))?;
         let interrupt = Interrupt::new(cancel, settings.statement_timeout);
-        Ok(Call { reader: self, connection, parsed, settings, parameters: None, interrupt, trail })
+        Ok(Call { reader: self, connection, parsed, settings, parameters: None, interrupt, trail, session })
     }
 
     /// Notes that the connection is in its branch, unless that is one which cannot be dropped anyway.
@@ -283,13 +288,27 @@ impl Reader {
         let branch = location.and_then(|location| self.catalog().locate(location, Level::Branch).ok()).map(BranchId);
         match &state.visit {
             Some(visit) if Some(visit.branch) == branch => *visit.seen.lock() = Some(Instant::now()),
-            _ => state.visit = branch.map(|branch| self.visits.start(branch, Some(Instant::now()))),
+            _ => state.visit = branch.map(|branch| self.branches.visits.start(branch, Some(Instant::now()))),
         }
     }
 }
 
+/// A file that is missing is no damage if the pins that kept it have lapsed.
+fn unless_unpinned(lease: &Lease, session: u64, refusal: Error) -> Error {
+    let view = lease.view();
+    match refusal.code {
+        Code::Damaged if view.session != session || !view.holds() => {
+            error!(Unavailable, "the node lost its lease during the statement")
+        }
+        _ => refusal,
+    }
+}
+
 fn is_of_cluster(parsed: &Parsed) -> bool {
-    matches!(&parsed.statement, Statement::Define(definition) if quire_query::define::is_of_cluster(definition))
+    match &parsed.statement {
+        Statement::Define(definition) => quire_query::define::is_of_cluster(definition),
+        other => matches!(other, Statement::ChangeNodes { .. }),
+    }
 }
 
 /// What a connection may still do once it has lost the right to act as its `act_as`.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, StringArray};
 use quire_model::{Result, settings};
-use quire_proto::{CatchUpRequest, FlushRequest};
+use quire_proto::{CatchUpRequest, ChangeNodesRequest, FlushRequest};
 use quire_query::syntax::Statement;
 use quire_query::{Rows, Scope};
 
@@ -29,6 +29,7 @@ impl Call<'_> {
                 self.interrupt.guard(self.upkeep()).await?;
             }
             Statement::VerifyAudit => return Box::pin(self.verify_audit()).await.map(Outcome::of),
+            Statement::ChangeNodes { node, adds } => Box::pin(self.change_nodes(node, *adds)).await?,
             Statement::Empty => {}
         }
         Ok(Outcome::of(Rows::none()))
@@ -75,6 +76,12 @@ impl Call<'_> {
         self.scope().await?.require_admin("VERIFY AUDIT")?;
         let records = self.interrupt.guard(self.reader.engine.governance.audit.verify()).await?;
         Rows::of(vec![("records", Arc::new(Int64Array::from(vec![records as i64])))])
+    }
+
+    async fn change_nodes(&self, node: &str, adds: bool) -> Result<()> {
+        self.scope().await?.require_root("a change to the cluster's nodes")?;
+        self.trail.begin_effect()?;
+        Ok(self.reader.coordinator.change_nodes(ChangeNodesRequest { node: node.into(), adds }).await.map(drop)?)
     }
 
     async fn upkeep(&self) -> Result<()> {

@@ -40,7 +40,7 @@ impl Call<'_> {
                 Ok(id) => Ok(Branch { id, snapshot: copies.snapshot(id).await?, copies }),
                 Err(unknown) => Err(unknown),
             };
-            if self.reader.catalog().version == catalog.version {
+            if self.reader.lease.held().await?.catalog.version == catalog.version {
                 return self.scope_on(catalog, branch);
             }
         }

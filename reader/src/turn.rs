@@ -4,18 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use quire_model::Result;
-use quire_proto::{TakeTurnRequest, Writer};
+use quire_proto::{TakeTurnRequest, Turn, Writer};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(crate) struct HeldTurn {
-    pub id: u64,
+    pub turn: Turn,
     _ends: DropGuard,
 }
 
 impl HeldTurn {
     pub async fn take(writer: &Arc<dyn Writer>, request: TakeTurnRequest) -> Result<Self> {
         let (turn, writer, ended) = (writer.take_turn(request).await?, writer.clone(), CancellationToken::new());
-        let held = Self { id: turn.id, _ends: ended.clone().drop_guard() };
+        let held = Self { turn, _ends: ended.clone().drop_guard() };
         tokio::spawn(async move {
             let wait = || ended.run_until_cancelled(tokio::time::sleep(Duration::from_millis(turn.lease_ms / 4)));
             while wait().await.is_some() && writer.renew_turn(turn).await.is_ok() {}

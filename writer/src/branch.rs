@@ -1,34 +1,39 @@
-//! One branch under one epoch: its recovery, and the way from a request to its log thread.
+//! One branch under one epoch: its opening, and the way from a request to its log thread.
 
 use std::pin::pin;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::task::Poll;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use prost::Message as _;
-use quire_model::{BranchId, CommitId, Epoch, Error, Result, Timestamp, error, refuse};
-use quire_proto::{CommitReply, CommitRequest, EditRequest, Frame, Manifest, TakeEpochRequest};
+use quire_model::threads::blocking;
+use quire_model::{Code, CommitId, Epoch, Result, Timestamp, error, refuse};
+use quire_proto::{CommitReply, CommitRequest, EditRequest, File, Manifest, Placement, TakeEpochRequest};
 use quire_store::wal::Wal;
-use quire_store::{Pins, check_rows, layout, manifest};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot, watch};
+use quire_store::{Pinned, check_rows, layout, manifest};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use crate::Context;
 use crate::flusher::Flusher;
-use crate::log::{Log, Message, Waiter, is_write, sync};
-use crate::tail::{Logged, Tail};
+use crate::frames::Frames;
+use crate::log::{Log, MAX_UNSYNCED, Message, Waiter, sync};
+use crate::repeats::Repeats;
+use crate::tail::Tail;
+use crate::tenure::{Tenure, Title};
 use crate::turns::Turns;
+use crate::{Context, recovery};
 
 /// What one place in the queue stands for.
 const PLACE_BYTES: usize = 16 << 10;
 
 pub struct Branch {
-    pub id: BranchId,
+    pub title: Title,
     pub tail: Arc<Mutex<Tail>>,
     pub turns: Turns,
-    pub epoch: Epoch,
-    pins: Pins,
+    context: Arc<Context>,
+    repeats: Repeats,
     /// Every commit on the channel holds places of `queue`, and that bounds the channel.
     log: mpsc::Sender<Message>,
     queue: Arc<Semaphore>,
@@ -36,57 +41,76 @@ pub struct Branch {
     pub turn_queue: Arc<Semaphore>,
     queue_places: usize,
     flusher: Arc<Flusher>,
-    closed: CancellationToken,
+    pub closed: CancellationToken,
+}
+
+/// Until the epoch has written anything, another try gets the same one.
+async fn take_epoch(tenure: &Tenure) -> Result<(Placement, Tail, Wal)> {
+    let Tenure { id, assignment, context, sequence, .. } = tenure;
+    let request =
+        TakeEpochRequest { branch: id.0, assignment: *assignment, sequence: sequence.load(Ordering::Relaxed) };
+    let placement = context.coordinator.take_epoch(request).await?;
+    // A flush leaves out any table that the catalog lacks.
+    context.lease.held_when(|view| view.catalog.version >= placement.catalog_version).await?;
+    let manifest = match &placement.manifest {
+        Some(file) => manifest::read(&context.files, file).await?,
+        None => Manifest::default(),
+    };
+    let mut tail = Tail::new(Epoch(placement.epoch), manifest);
+    let wal = recovery::recover(context, &placement, &mut tail).await?;
+    if let Some(floor) = tenure.floor(placement.floor) {
+        // Each commit that was lost may have moved "now" on by a microsecond.
+        tail.promised = Timestamp(tail.promised.max(floor).0 + MAX_UNSYNCED as i64);
+    }
+    Ok((placement, tail, wal))
 }
 
 impl Branch {
-    pub async fn open(id: BranchId, context: Arc<Context>, failure: watch::Sender<Option<Error>>) -> Result<Arc<Self>> {
-        let mut placement = context.coordinator.take_epoch(TakeEpochRequest { branch: id.0 }).await?;
-        let manifest = match &placement.manifest {
-            Some(file) => manifest::read(&context.files, file).await?,
-            None => Manifest::default(),
-        };
-        let (epoch, flush_due) = (Epoch(placement.epoch), Arc::new(Notify::new()));
-        let tail = Arc::new(Mutex::new(Tail::new(epoch, manifest)));
-        let has_wal = placement.has_wal;
-        let recovering = (context.clone(), tail.clone(), flush_due.clone());
-        let log = tokio::task::spawn_blocking(move || {
-            let (context, tail, flush_due) = recovering;
-            let wal = replay(&context, id, &mut tail.lock())?;
-            if has_wal && wal.next_frame() == 0 {
-                refuse!(Damaged, "{} is damaged: its files are missing", context.disk.name(&id.to_string()));
-            }
-            Log::open(context, id, epoch, tail, flush_due, wal)
-        });
-        let log = log.await.map_err(std::io::Error::from)??;
-        if !std::mem::replace(&mut placement.has_wal, true) {
+    pub async fn open(tenure: &Tenure, ending: &CancellationToken) -> Result<Arc<Self>> {
+        let taken = ending.run_until_cancelled(take_epoch(tenure)).await;
+        let (mut placement, mut tail, wal) = taken.ok_or_else(|| error!(Unavailable, "the writer has stopped"))??;
+        tenure.sequence.fetch_add(1, Ordering::Relaxed);
+        let (context, epoch) = (tenure.context.clone(), Epoch(placement.epoch));
+        let title = Title { branch: tenure.id, assignment: tenure.assignment, epoch };
+        let is_first = tail.manifest.epoch == 0 && tail.last().0 == tail.manifest.commit;
+        let repeats = Repeats::new(std::mem::take(&mut tail.recovered_answers));
+        let (tail, flush_due, (sender, messages)) =
+            (Arc::new(Mutex::new(tail)), Arc::new(Notify::new()), mpsc::channel());
+        let frames = Frames::new(wal, context.clone(), title, sender.clone());
+        let opening = (context.clone(), tail.clone(), flush_due.clone());
+        let log = blocking(move || Log::open(opening.0, title, opening.1, opening.2, frames, is_first)).await?;
+        if !context.is_shared && !std::mem::replace(&mut placement.has_wal, true) {
+            placement.sequence = tenure.sequence.fetch_add(1, Ordering::Relaxed);
             context.coordinator.publish(placement.clone()).await?;
         }
 
-        let ((sender, messages), closed) = (mpsc::channel(), CancellationToken::new());
-        let on_exit = closed.clone().drop_guard();
-        std::thread::Builder::new().name(format!("wal-{id}")).spawn(move || {
+        let closed = CancellationToken::new();
+        let (on_exit, failing) = (closed.clone().drop_guard(), context.clone());
+        std::thread::Builder::new().name(format!("wal-{}", title.branch)).spawn(move || {
             let _on_exit = on_exit;
-            if let Err(cause) = log.run(messages) {
-                failure.send_replace(Some(cause));
+            match log.run(messages) {
+                Ok(()) => {}
+                Err(cause) if cause.code == Code::Unavailable => tracing::warn!(%cause, %epoch, "an epoch has ended"),
+                Err(cause) => drop(failing.failure.set(cause)),
             }
         })?;
-        let pins = context.files.pins.clone();
-        let (limits, flusher) =
-            (context.limits, Arc::new(Flusher::new(context, placement, tail.clone(), sender.clone())));
+        if context.is_shared {
+            tracing::info!(branch = title.branch.0, %epoch, "writing");
+        }
+        let flusher = Flusher::new(context.clone(), placement, tenure.sequence.clone(), tail.clone(), sender.clone());
+        let (flusher, queue_places) = (Arc::new(flusher), context.limits.queue_bytes.div_ceil(PLACE_BYTES));
         tokio::spawn(flusher.clone().run(flush_due, closed.clone()));
-        let queue_places = limits.queue_bytes.div_ceil(PLACE_BYTES);
-        let (turns, queue) = (Turns::new(limits.turn_lease), Arc::new(Semaphore::new(queue_places)));
-        let turn_queue = Arc::new(Semaphore::new(queue_places));
+        let [queue, turn_queue] = [(); 2].map(|()| Arc::new(Semaphore::new(queue_places)));
+        let (turns, log) = (Turns::new(context.limits.turn_lease, epoch), sender);
         Ok(Arc::new(Self {
-            turn_queue,
-            id,
+            title,
             tail,
             turns,
-            epoch,
-            pins,
-            log: sender,
+            context,
+            repeats,
+            log,
             queue,
+            turn_queue,
             queue_places,
             flusher,
             closed,
@@ -99,17 +123,30 @@ impl Branch {
         place.map_err(|_| error!(QueueFull, "the writer's queue is full; try again"))
     }
 
-    pub async fn commit(&self, request: CommitRequest) -> Result<CommitReply> {
+    /// Pins files that another node has made. If that one's session still lasts, no collection can have missed both pins.
+    fn take_over<'a>(&self, files: impl Iterator<Item = &'a File>, pinned_by: u64) -> Result<Pinned> {
+        let pinned = self.context.files.pins.pin_all(files);
+        if !pinned.is_empty() && self.context.lease.view().roster.has_ended(pinned_by) {
+            refuse!(Unavailable, "the node that staged these rows has lost its lease since");
+        }
+        Ok(pinned)
+    }
+
+    pub async fn commit(self: Arc<Self>, request: CommitRequest) -> Result<CommitReply> {
+        let (lease, branch) = (&self.context.lease, self.clone());
+        lease.held_when(|view| view.catalog.version >= request.catalog_version).await?;
+        let Some(id) = request.id else { return self.commit_once(request).await };
+        let first = async move { branch.commit_once(request).await };
+        self.repeats.outcome(id, || lease.view().roster.clone(), first)?.await
+    }
+
+    async fn commit_once(&self, request: CommitRequest) -> Result<CommitReply> {
         if request.provenance.is_none() {
             refuse!(Protocol, "a commit needs its provenance");
         }
-        for change in &request.changes {
-            check_rows(change, &self.pins)?;
-            let mut staged = change.staged.iter().flat_map(layout::files_of);
-            if staged.any(|file| layout::origin(&file.path) != Some((self.id, self.epoch))) {
-                refuse!(Conflict, "the writer has restarted since these rows were staged");
-            }
-        }
+        let staged = request.changes.iter().flat_map(|change| &change.staged).flat_map(layout::files_of);
+        let pinned = self.take_over(staged, request.pinned_by)?;
+        request.changes.iter().try_for_each(|change| check_rows(change, &self.context.files.pins))?;
         let bytes = request.encoded_len();
         let mut pass = pin!(self.turns.pass(request.changes.iter().map(|change| change.table).collect(), request.turn));
         let pass = match futures::poll!(&mut pass) {
@@ -123,7 +160,7 @@ impl Branch {
         };
         let place = self.place_in(&self.queue, bytes)?;
         let (reply, replied) = oneshot::channel();
-        let _ = self.log.send(Message::Commit(Box::new(request), Waiter { reply, _held: (place, pass) }));
+        let _ = self.log.send(Message::Commit(Box::new(request), Waiter { reply, _held: (place, pass, pinned) }));
         // The log thread answers every commit that it has stamped.
         replied.await.unwrap_or_else(|_| Err(error!(Unavailable, "the writer has stopped")))
     }
@@ -139,11 +176,16 @@ impl Branch {
     }
 
     pub async fn edit(&self, request: EditRequest) -> Result<()> {
-        if request.epoch != self.epoch.0 {
+        if request.epoch != self.title.epoch.0 {
             refuse!(Conflict, "the writer has restarted since the indexer's work began");
         }
         if let (Some(edit), flusher) = (request.edit, self.flusher.clone()) {
-            tokio::spawn(async move { flusher.edit(edit).await }).await.map_err(std::io::Error::from)??;
+            let closures = edit.closures.iter().flat_map(|closures| &closures.file);
+            let pinned =
+                self.take_over(edit.segments.iter().flat_map(layout::files_of).chain(closures), request.pinned_by)?;
+            tokio::spawn(async move { flusher.edit(edit).await.inspect(|()| drop(pinned)) })
+                .await
+                .map_err(std::io::Error::from)??;
         }
         let mut tail = self.tail.lock();
         tail.indexed = tail.indexed.max(CommitId(request.indexed));
@@ -156,30 +198,4 @@ impl Branch {
         self.closed.cancelled().await;
         self.flusher.idle().await;
     }
-}
-
-/// Fills the tail from the frames after its manifest.
-fn replay(context: &Context, branch: BranchId, tail: &mut Tail) -> Result<Wal> {
-    let (disk, from_frame) = (context.disk.clone(), Some(tail.manifest.next_frame));
-    let (wal, frames) = Wal::recover(disk, branch.to_string(), from_frame, context.limits.wal_file_bytes)?;
-    let damaged = |cause: &dyn std::fmt::Display| {
-        error!(Damaged, "{} is damaged: {cause}", context.disk.name(&branch.to_string()))
-    };
-    for frame in frames {
-        for commit in Frame::decode(frame).map_err(|cause| damaged(&cause))?.commits {
-            let stamp = commit.stamp.as_ref().filter(|stamp| stamp.commit > tail.last().0);
-            let stamp = stamp.ok_or_else(|| damaged(&"its commits are out of order"))?;
-            for change in commit.changes.iter().filter(|change| !change.serials.is_empty()) {
-                tail.serials.insert(change.table, change.serials.clone());
-            }
-            tail.push(Logged {
-                id: CommitId(stamp.commit),
-                time: Timestamp(stamp.time),
-                encoded: commit.encode_to_vec().into(),
-                added: tokio::time::Instant::now(),
-                has_changes: is_write(&commit),
-            });
-        }
-    }
-    Ok(wal)
 }

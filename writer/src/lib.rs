@@ -6,8 +6,12 @@
 mod branch;
 mod conflicts;
 mod flusher;
+mod frames;
 mod log;
+mod recovery;
+mod repeats;
 mod tail;
+mod tenure;
 mod turns;
 
 use std::collections::HashMap;
@@ -16,23 +20,28 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::join_all;
 use parking_lot::Mutex;
-use quire_model::{BranchId, Clock, Error, Result, Timestamp, refuse};
+use quire_model::{BranchId, Clock, Error, Result, Timestamp, error};
 use quire_proto::{
     CommitReply, CommitRequest, Coordinator, EditRequest, Empty, FlushRequest, HeadReply, HeadRequest, Refusal,
-    ReserveReply, ReserveRequest, StatusReply, StatusRequest, SyncRequest, TakeTurnRequest, Turn,
+    ReserveReply, ReserveRequest, Role, StatusReply, StatusRequest, SyncRequest, TakeTurnRequest, Turn,
 };
 use quire_store::disk::Disk;
-use quire_store::{CatalogCopy, Files, Sizes};
-use tokio::sync::{OnceCell, watch};
+use quire_store::{Files, Lease, Sizes, View};
+use tokio::sync::SetOnce;
+use tokio_util::sync::CancellationToken;
 
 use crate::branch::Branch;
+use crate::tenure::Tenure;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
     /// The tail is flushed once it is this large, or this old. At four times the size, commits are refused.
     pub flush_bytes: usize,
     pub flush_age: Duration,
+    /// Or once it has this many frames in a shared store, each of which costs a successor a read.
+    pub flush_frames: u64,
     /// Of the commits that wait, each counted as at least 16 KiB.
     pub queue_bytes: usize,
     pub wal_file_bytes: usize,
@@ -47,6 +56,7 @@ impl Limits {
         Self {
             flush_bytes: (memory_bytes / 64).clamp(4 << 20, 32 << 20),
             flush_age: Duration::from_secs(120),
+            flush_frames: 2000,
             queue_bytes: (memory_bytes / 16).clamp(16 << 20, 128 << 20),
             wal_file_bytes: 16 << 20,
             recent_keys: 1 << 17,
@@ -58,109 +68,126 @@ impl Limits {
 
 /// All that the writer reaches outside itself.
 pub struct Context {
-    pub node: String,
     pub coordinator: Arc<dyn Coordinator>,
-    pub catalog: CatalogCopy,
+    pub lease: Lease,
+    /// Whether the WAL is in the object store too, so that another node can take over.
+    pub is_shared: bool,
     pub disk: Arc<dyn Disk>,
     pub files: Files,
     pub clock: Arc<dyn Clock>,
     pub limits: Limits,
+    /// Set when a write to the node's own disk has failed.
+    pub failure: SetOnce<Error>,
+}
+
+impl Context {
+    /// The clock, which stops at the lease's horizon. So a successor knows a time that this writer has not passed.
+    fn now(&self) -> Timestamp {
+        self.clock.now().min(self.lease.view().horizon)
+    }
 }
 
 pub struct Writer {
     context: Arc<Context>,
-    branches: Mutex<HashMap<BranchId, Arc<OnceCell<Arc<Branch>>>>>,
-    failure: watch::Sender<Option<Error>>,
+    tenures: Mutex<HashMap<BranchId, Arc<Tenure>>>,
+    stop: CancellationToken,
 }
 
 impl Writer {
-    /// Takes a new epoch of every branch and recovers it. Damage is an error here, and not at the first read.
-    pub async fn start(context: Context) -> Result<Arc<Self>> {
-        let mut catalog = context.catalog.clone();
-        let writer = Arc::new(Self {
-            context: Arc::new(context),
-            branches: Mutex::default(),
-            failure: watch::Sender::default(),
-        });
-        for branch in catalog.current().branches() {
-            if let Err(cause) = writer.branch(branch.0).await {
-                writer.stop().await;
-                return Err(cause);
+    /// Takes the branches that the roster gives this node, now and later.
+    pub fn start(context: Context) -> Arc<Self> {
+        let writer =
+            Arc::new(Self { context: Arc::new(context), tenures: Mutex::default(), stop: CancellationToken::new() });
+        let watching = writer.clone();
+        tokio::spawn(async move { watching.stop.run_until_cancelled(watching.follow_roster()).await });
+        writer
+    }
+
+    /// Returns once each of its branches is recovered. So damage is an error at the start, and not at the first read.
+    pub async fn recovered(&self) -> Result<()> {
+        let view = self.context.lease.view();
+        for tenure in view.catalog.branches().filter_map(|branch| self.tenure(branch, &view)) {
+            tenure.branch().await?;
+        }
+        self.remove_dropped_wals(&view);
+        Ok(())
+    }
+
+    async fn follow_roster(&self) -> Result<()> {
+        let (lease, mut seen) = (&self.context.lease, (0, 0));
+        loop {
+            let view = lease.when(|view| (view.roster.version, view.catalog.version) != seen).await?;
+            seen = (view.roster.version, view.catalog.version);
+            let lost = Vec::from_iter(self.tenures.lock().extract_if(|_, tenure| !tenure.is_in(&lease.view())));
+            let own = Vec::from_iter(view.catalog.branches().filter_map(|branch| self.tenure(branch, &view)));
+            if !lost.is_empty() {
+                join_all(lost.iter().map(|(_, tenure)| tenure.close())).await;
+                self.remove_dropped_wals(&view);
+            }
+            // One at a time, to a writer that has at least two fewer. The latest branch is likely the least busy.
+            let fewest = view.roster.serving(Role::Writer).map(|writer| view.roster.branch_count(&writer.name)).min();
+            if fewest.is_some_and(|fewest| own.len() > fewest + 1)
+                && let Some(tenure) = own.into_iter().max_by_key(|tenure| tenure.id)
+            {
+                tokio::spawn(async move { tenure.hand_over().await });
             }
         }
-        writer.forget_dropped().await;
-        let watching = Arc::downgrade(&writer);
-        tokio::spawn(async move {
-            while catalog.changed().await.is_some()
-                && let Some(writer) = watching.upgrade()
-            {
-                writer.forget_dropped().await;
-            }
-        });
-        Ok(writer)
+    }
+
+    /// Starts it if need be. `None` if the branch is not this node's.
+    fn tenure(&self, branch: BranchId, view: &View) -> Option<Arc<Tenure>> {
+        let assigned =
+            view.roster.assignments.get(&branch.0).filter(|assigned| assigned.writer == self.context.lease.node())?;
+        let mut tenures = self.tenures.lock();
+        if tenures.get(&branch).is_none_or(|held| held.assignment < assigned.number) && !self.stop.is_cancelled() {
+            let earlier = tenures.remove(&branch);
+            tenures.insert(branch, Tenure::start(branch, assigned.number, self.context.clone(), earlier));
+        }
+        tenures.get(&branch).cloned()
     }
 
     async fn branch(&self, id: u64) -> Result<Arc<Branch>> {
-        if !self.context.catalog.current().has_branch(BranchId(id)) {
-            refuse!(UnknownDatabase, "the branch has been dropped");
-        }
-        let cell = self.branches.lock().entry(BranchId(id)).or_default().clone();
-        if let Some(open) = cell.get() {
-            return Ok(open.clone());
-        }
-        // On a task of its own, so that a caller who leaves cannot stop it between two steps.
-        let (context, failure) = (self.context.clone(), self.failure.clone());
-        let opening = tokio::spawn(async move {
-            cell.get_or_try_init(|| Branch::open(BranchId(id), context, failure)).await.cloned()
-        });
-        opening.await.map_err(std::io::Error::from)?
+        let (lease, id) = (&self.context.lease, BranchId(id));
+        let view = lease.held().await?;
+        let elsewhere = || match id.0 < view.catalog.next_id && !view.catalog.has_branch(id) {
+            true => error!(UnknownDatabase, "the branch has been dropped"),
+            false => error!(Unavailable, "node {} is not the branch's writer", lease.node()),
+        };
+        self.tenure(id, &view).ok_or_else(elsewhere)?.branch().await
     }
 
-    fn open_branches(&self) -> Vec<Arc<Branch>> {
-        self.branches.lock().values().filter_map(|cell| cell.get().cloned()).collect()
-    }
-
-    /// Closes the branches that were dropped, and removes their WALs.
-    async fn forget_dropped(&self) {
-        let (catalog, disk) = (self.context.catalog.current(), &self.context.disk);
-        let is_dropped = |id: BranchId| id.0 < catalog.next_id && !catalog.has_branch(id);
-        for branch in self.open_branches().into_iter().filter(|branch| is_dropped(branch.id)) {
-            self.branches.lock().remove(&branch.id);
-            branch.close().await;
-        }
-        let dropped = |folder: &String| folder.parse().is_ok_and(|id| is_dropped(BranchId(id)));
-        if let Err(cause) =
-            disk.list("").and_then(|all| all.into_iter().filter(dropped).try_for_each(|wal| disk.remove(&wal)))
-        {
-            tracing::warn!(%cause, "the WAL of a dropped branch stays");
-        }
+    fn remove_dropped_wals(&self, view: &View) {
+        let is_dropped = |id: BranchId, _| id.0 < view.catalog.next_id && !view.catalog.has_branch(id);
+        recovery::remove_wals(self.context.disk.as_ref(), is_dropped);
     }
 
     /// Waits until a branch has stopped because a write to its WAL failed.
     pub async fn failed(&self) -> Error {
-        let mut failure = self.failure.subscribe();
-        loop {
-            if let Some(cause) = failure.borrow_and_update().clone() {
-                return cause;
-            }
-            let _ = failure.changed().await;
-        }
+        self.context.failure.wait().await.clone()
+    }
+
+    fn all(&self) -> Vec<Arc<Tenure>> {
+        self.tenures.lock().values().cloned().collect()
     }
 
     /// Flushes each branch, so that the next start has nothing to replay.
     pub async fn flush_all(&self) {
-        for branch in self.open_branches() {
-            if let Err(cause) = branch.flush().await {
-                tracing::warn!(%cause, "the tail stays in the WAL");
-            }
+        for tenure in self.all() {
+            tenure.flush().await;
         }
+    }
+
+    /// Gives each branch to another writer. The node must have stopped taking work.
+    pub async fn hand_over(&self) {
+        let view = self.context.lease.view();
+        let own = Vec::from_iter(view.catalog.branches().filter_map(|branch| self.tenure(branch, &view)));
+        join_all(own.iter().map(|tenure| tenure.hand_over())).await;
     }
 
     /// Closes each branch, and leaves its tail in the WAL.
     pub async fn stop(&self) {
-        for branch in self.open_branches() {
-            branch.close().await;
-        }
+        self.stop.cancel();
+        join_all(self.all().iter().map(|tenure| tenure.close())).await;
         tracing::info!(
             object_bytes = self.context.files.stored_bytes.load(Ordering::Relaxed),
             "stored since the start"
@@ -172,7 +199,10 @@ impl Writer {
 impl quire_proto::Writer for Writer {
     async fn head(&self, request: HeadRequest) -> Result<HeadReply, Refusal> {
         let branch = self.branch(request.branch).await?;
-        Ok(branch.tail.lock().head(&request, self.context.clock.now())?)
+        let reply = branch.tail.lock().head(&request, self.context.now())?;
+        // Only now: the process may have been paused at any point before.
+        branch.title.check(&self.context.lease.view())?;
+        Ok(reply)
     }
 
     async fn commit(&self, request: CommitRequest) -> Result<CommitReply, Refusal> {
@@ -197,7 +227,12 @@ impl quire_proto::Writer for Writer {
     async fn status(&self, request: StatusRequest) -> Result<StatusReply, Refusal> {
         let branch = self.branch(request.branch).await?;
         let (head, indexed) = branch.tail.lock().progress();
-        Ok(StatusReply { node: self.context.node.clone(), epoch: branch.epoch.0, head: head.0, indexed: indexed.0 })
+        Ok(StatusReply {
+            node: self.context.lease.node().into(),
+            epoch: branch.title.epoch.0,
+            head: head.0,
+            indexed: indexed.0,
+        })
     }
 
     async fn reserve(&self, request: ReserveRequest) -> Result<ReserveReply, Refusal> {
@@ -212,7 +247,8 @@ impl quire_proto::Writer for Writer {
         let branch = self.branch(request.branch).await?;
         let _place = branch.place_in(&branch.turn_queue, 0)?;
         let id = branch.turns.take(request.tables).await;
-        Ok(Turn { branch: request.branch, id, lease_ms: self.context.limits.turn_lease.as_millis() as u64 })
+        let lease_ms = self.context.limits.turn_lease.as_millis() as u64;
+        Ok(Turn { branch: request.branch, id, lease_ms, epoch: branch.title.epoch.0 })
     }
 
     async fn renew_turn(&self, turn: Turn) -> Result<Empty, Refusal> {

@@ -1,28 +1,30 @@
 //! The one thread that stamps a branch's commits and writes its WAL.
 //!
-//! Whatever arrived during one fsync shares the next frame. Commits become visible, and are answered, in order.
+//! Whatever arrived while no frame could be sent shares the next. Commits become visible, and are answered, in order.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message as _;
-use quire_model::{BranchId, Code, CommitId, Epoch, Error, Result, TableId, Timestamp, VersionId, error, refuse};
+use quire_model::{Code, CommitId, Error, Result, TableId, Timestamp, VersionId, error, refuse};
 use quire_proto::{Commit, CommitReply, CommitRequest, Stamp};
-use quire_store::wal::Wal;
+use quire_store::Pinned;
 use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 
 use crate::Context;
 use crate::conflicts::Conflicts;
+use crate::frames::Frames;
 use crate::tail::{Durable, Logged, Tail};
+use crate::tenure::Title;
 use crate::turns::Pass;
 
 /// How long an `async` commit may wait for its fsync.
 const ASYNC_SYNC_AFTER: Duration = Duration::from_millis(10);
 /// No more commits than this are ever unsynced, so skipping as many numbers at each start reuses none.
-const MAX_UNSYNCED: u64 = 1000;
+pub const MAX_UNSYNCED: u64 = 1000;
 /// More than a commit can grow by when it is stamped, for each of its changes, closures and serials.
 const STAMP_BYTES: usize = 64;
 
@@ -33,6 +35,8 @@ pub enum Message {
     Trim {
         before_frame: u64,
     },
+    /// A PUT has ended.
+    Landed,
     Close,
 }
 
@@ -50,69 +54,83 @@ pub fn is_write(commit: &Commit) -> bool {
 
 pub struct Waiter {
     pub reply: oneshot::Sender<Result<CommitReply>>,
-    pub _held: (OwnedSemaphorePermit, Pass),
+    pub _held: (OwnedSemaphorePermit, Pass, Pinned),
+}
+
+/// An answer that is held back until its turn.
+struct Pending {
+    /// The last commit at the time. It becomes visible with the answer.
+    commit: CommitId,
+    awaits_durability: bool,
+    answer: Answer,
+}
+
+enum Answer {
+    Commit(Waiter, Result<CommitReply>),
+    Sync(oneshot::Sender<Result<()>>),
 }
 
 pub struct Log {
     context: Arc<Context>,
-    branch: BranchId,
-    epoch: Epoch,
+    title: Title,
     tail: Arc<Mutex<Tail>>,
     flush_due: Arc<Notify>,
-    wal: Wal,
+    frames: Frames,
     conflicts: Conflicts,
     versions_used: HashMap<u64, u64>,
-    /// The next frame: how many commits it holds, since when, and whether any of them is `sync`.
+    /// The next frame: since when it holds a commit, and whether anybody waits for it.
     frame: Vec<u8>,
-    unsynced: u64,
-    unsynced_since: Option<Instant>,
-    must_sync: bool,
-    waiting: Vec<(Waiter, Result<CommitReply>)>,
+    unsent_since: Option<Instant>,
+    is_awaited: bool,
+    waiting: VecDeque<Pending>,
+    /// How many commits the epoch has made, marks included, and how many of them are durable.
+    count: u64,
+    durable_count: u64,
     commits: u64,
     fsyncs: u64,
 }
 
 impl Log {
-    /// Durably opens the epoch, with a mark whose number is above any that may have been acknowledged and lost.
+    /// Opens the epoch, with a mark whose number is above any that may have been acknowledged and lost.
     pub fn open(
         context: Arc<Context>,
-        branch: BranchId,
-        epoch: Epoch,
+        title: Title,
         tail: Arc<Mutex<Tail>>,
         flush_due: Arc<Notify>,
-        wal: Wal,
+        frames: Frames,
+        is_first: bool,
     ) -> Result<Self> {
         let conflicts = Conflicts::new(context.limits.recent_keys);
-        let (frame, waiting, versions_used) = Default::default();
+        let (frame, waiting, versions_used, unsent_since, is_awaited) = Default::default();
+        let (count, durable_count, commits, fsyncs) = Default::default();
         let mut log = Self {
             context,
-            branch,
-            epoch,
+            title,
             tail,
             flush_due,
-            wal,
+            frames,
             conflicts,
             versions_used,
             frame,
+            unsent_since,
+            is_awaited,
             waiting,
-            unsynced: 0,
-            unsynced_since: None,
-            must_sync: false,
-            commits: 0,
-            fsyncs: 0,
+            count,
+            durable_count,
+            commits,
+            fsyncs,
         };
-        let is_new = log.wal.next_frame() == 0;
-        log.mark(if is_new { 0 } else { MAX_UNSYNCED })?;
+        log.mark(if is_first { 0 } else { MAX_UNSYNCED })?;
         log.sync()?;
         Ok(log)
     }
 
-    /// Starts a frame with a commit that changes nothing, after skipping some numbers.
+    /// Adds a commit that changes nothing, after skipping some numbers.
     fn mark(&mut self, skipped: u64) -> Result<()> {
-        self.wal.make_room(STAMP_BYTES)?;
+        self.frames.wal.make_room(self.frame.len() + STAMP_BYTES)?;
         let (commit, time) = {
             let mut tail = self.tail.lock();
-            (tail.last().0 + skipped + 1, tail.stamp(self.context.clock.now(), Timestamp::NEVER).unwrap_or_default())
+            (tail.last().0 + skipped + 1, tail.stamp(self.context.now(), Timestamp::NEVER).unwrap_or_default())
         };
         let stamp = Some(Stamp { commit, time: time.0, provenance: None });
         self.add(Commit { stamp, ..Commit::default() }, CommitId(commit), time);
@@ -124,46 +142,63 @@ impl Log {
         let outcome = self.serve(&messages);
         let cause = outcome.as_ref().err().map_or(String::new(), |cause| format!(": {}", cause.message));
         self.tail.lock().stopped = Some(error!(Unavailable, "the writer has stopped{cause}"));
-        for (waiter, reply) in self.waiting.drain(..) {
-            let unknown = error!(OutcomeUnknown, "the commit may or may not be durable{cause}");
-            let _ = waiter.reply.send(reply.and(Err(unknown)));
+        for Pending { answer, .. } in self.waiting.drain(..) {
+            if let Answer::Commit(waiter, reply) = answer {
+                let unknown = error!(OutcomeUnknown, "the commit may or may not be durable{cause}");
+                let _ = waiter.reply.send(reply.and(Err(unknown)));
+            }
         }
-        tracing::info!(branch = self.branch.0, commits = self.commits, fsyncs = self.fsyncs, "writer stopped");
+        tracing::info!(branch = self.title.branch.0, commits = self.commits, fsyncs = self.fsyncs, "writer stopped");
         outcome
     }
 
     fn serve(&mut self, messages: &mpsc::Receiver<Message>) -> Result<()> {
         loop {
-            let patience =
-                self.unsynced_since.map_or(Duration::MAX, |since| ASYNC_SYNC_AFTER.saturating_sub(since.elapsed()));
-            let first = match messages.recv_timeout(patience) {
-                Err(mpsc::RecvTimeoutError::Disconnected) => Some(Message::Close),
-                received => received.ok(),
-            };
+            let since = self.unsent_since.filter(|_| !self.frames.is_full());
+            let patience = since.map_or(Duration::MAX, |since| ASYNC_SYNC_AFTER.saturating_sub(since.elapsed()));
+            let first = messages.recv_timeout(patience).ok();
             for message in first.into_iter().chain(messages.try_iter()).take(MAX_UNSYNCED as usize) {
                 match message {
                     Message::Commit(request, waiter) => self.commit(*request, waiter)?,
                     Message::Sync(through, done) => {
-                        self.sync()?;
-                        let is_unmarked = |time| self.tail.lock().needs_mark(time, self.context.clock.now());
-                        let marked = if through.is_some_and(is_unmarked) { self.mark(0) } else { Ok(()) };
-                        self.sync()?;
-                        let _ = done.send(marked);
+                        let is_unmarked =
+                            through.is_some_and(|time| self.tail.lock().needs_mark(time, self.context.now()));
+                        if is_unmarked {
+                            self.make_way(STAMP_BYTES)?;
+                        }
+                        match if is_unmarked { self.mark(0) } else { Ok(()) } {
+                            Ok(()) => self.hold(true, Answer::Sync(done)),
+                            refused => drop(done.send(refused)),
+                        }
                     }
                     Message::Trim { before_frame } => {
-                        self.wal
-                            .trim(before_frame)
-                            .unwrap_or_else(|cause| tracing::warn!(%cause, "a flushed WAL file stays"));
+                        let trimmed = self.frames.wal.trim(before_frame);
+                        trimmed.unwrap_or_else(|cause| tracing::warn!(%cause, "a flushed WAL file stays"));
                     }
+                    Message::Landed => {}
                     Message::Close => return self.sync(),
                 }
             }
-            if self.must_sync || self.unsynced_since.is_some_and(|since| since.elapsed() >= ASYNC_SYNC_AFTER) {
-                self.sync()?;
-            } else {
-                self.answer();
+            self.land(false)?;
+            let is_due = self.is_awaited || self.unsent_since.is_some_and(|since| since.elapsed() >= ASYNC_SYNC_AFTER);
+            if is_due && !self.frames.is_full() {
+                self.send()?;
+                self.land(false)?;
             }
         }
+    }
+
+    /// Sees to it that one more commit keeps the unsynced ones bounded, and the frame within one file.
+    fn make_way(&mut self, bytes: usize) -> Result<()> {
+        if self.count - self.durable_count >= MAX_UNSYNCED || !self.frames.wal.has_room(self.frame.len() + bytes) {
+            self.sync()?;
+        }
+        Ok(())
+    }
+
+    fn hold(&mut self, awaits_durability: bool, answer: Answer) {
+        self.is_awaited |= awaits_durability && self.unsent_since.is_some();
+        self.waiting.push_back(Pending { commit: self.tail.lock().last(), awaits_durability, answer });
     }
 
     /// Only a failure of the WAL is an error here; a refusal is the commit's answer.
@@ -176,15 +211,14 @@ impl Log {
             STAMP_BYTES * (1 + change.closures.len() + serials(change.table)) + ids
         });
         let bytes = request.encoded_len() + STAMP_BYTES + growth.sum::<usize>();
-        if self.unsynced >= MAX_UNSYNCED || !self.wal.has_room(self.frame.len() + bytes) {
-            self.sync()?;
-        }
+        self.make_way(bytes)?;
+        let is_synchronous = !request.asynchronous;
         let tables = read.iter().map(|read| read.table).chain(request.changes.iter().map(|change| change.table));
         let reply = self.check(&request, tables).and_then(|()| {
             if read.iter().any(|read| self.conflicts.changed_since(CommitId(request.snapshot), read)) {
                 refuse!(Conflict, "another statement changed rows that this one read");
             }
-            self.wal.make_room(self.frame.len() + bytes)?;
+            self.frames.wal.make_room(self.frame.len() + bytes)?;
             self.stamp(request)
         });
         match reply {
@@ -198,18 +232,19 @@ impl Log {
                 return Ok(());
             }
         }
-        self.waiting.push((waiter, reply));
+        self.hold(is_synchronous && reply.is_ok(), Answer::Commit(waiter, reply));
         Ok(())
     }
 
     fn check(&self, request: &CommitRequest, mut tables: impl Iterator<Item = u64>) -> Result<()> {
-        if request.epoch != self.epoch.0 {
+        let view = self.context.lease.view();
+        self.title.check(&view)?;
+        if request.epoch != self.title.epoch.0 {
             refuse!(Conflict, "the writer has restarted since the statement began");
         }
-        let catalog = self.context.catalog.current();
         let is_current = |table| {
-            catalog
-                .table_with(self.branch, TableId(table))
+            view.catalog
+                .table_with(self.title.branch, TableId(table))
                 .is_some_and(|table| table.defined_at <= request.catalog_version)
         };
         if !tables.all(is_current) {
@@ -225,12 +260,12 @@ impl Log {
     }
 
     fn stamp(&mut self, request: CommitRequest) -> Result<CommitReply> {
-        let CommitRequest { mut changes, provenance, count, asynchronous, stamp_before, idempotency_key, .. } = request;
+        let CommitRequest { mut changes, provenance, count, stamp_before, idempotency_key, id, .. } = request;
         // By table, the id that its first provisional one becomes.
         let mut firsts = HashMap::new();
         for change in &mut changes {
             let used = self.versions_used.entry(change.table).or_default();
-            let first = VersionId::allot(self.epoch, *used, change.row_count);
+            let first = VersionId::allot(self.title.epoch, *used, change.row_count);
             change.first_version =
                 first.ok_or_else(|| error!(Limit, "the table has no version ids left until a restart"))?.0;
             *used += change.row_count;
@@ -241,15 +276,20 @@ impl Log {
         }
         let (commit, time) = {
             let mut tail = self.tail.lock();
-            (tail.last().0 + 1, tail.stamp(self.context.clock.now(), Timestamp::end(stamp_before)))
+            (tail.last().0 + 1, tail.stamp(self.context.now(), Timestamp::end(stamp_before)))
         };
         let time = time.ok_or_else(|| error!(Conflict, "a valid period began while the statement ran"))?;
         self.add(
-            Commit { stamp: Some(Stamp { commit, time: time.0, provenance }), changes, count, idempotency_key },
+            Commit {
+                stamp: Some(Stamp { commit, time: time.0, provenance }),
+                changes,
+                count,
+                idempotency_key,
+                request: id,
+            },
             CommitId(commit),
             time,
         );
-        self.must_sync |= !asynchronous;
         self.commits += 1;
         Ok(CommitReply { commit, time: time.0 })
     }
@@ -258,34 +298,55 @@ impl Log {
         let encoded = Bytes::from(commit.encode_to_vec());
         // The encoding of one more element of `Frame.commits`.
         prost::encoding::bytes::encode(1, &encoded, &mut self.frame);
-        self.unsynced += 1;
-        self.unsynced_since.get_or_insert_with(Instant::now);
-        let mut tail = self.tail.lock();
-        tail.push(Logged { id, time, encoded, added: tokio::time::Instant::now(), has_changes: is_write(&commit) });
-        if tail.bytes >= self.context.limits.flush_bytes {
-            self.flush_due.notify_one();
-        }
+        self.count += 1;
+        self.unsent_since.get_or_insert_with(Instant::now);
+        let added = tokio::time::Instant::now();
+        self.tail.lock().push(Logged { id, time, encoded, added, has_changes: is_write(&commit) });
     }
 
-    fn sync(&mut self) -> Result<()> {
-        if self.unsynced > 0 {
-            let frame = std::mem::take(&mut self.frame);
-            self.wal.make_room(frame.len())?;
-            self.wal.append(&frame)?;
-            (self.unsynced, self.unsynced_since, self.must_sync) = (0, None, false);
+    fn send(&mut self) -> Result<()> {
+        self.is_awaited = false;
+        if self.unsent_since.take().is_some() {
+            let tail = self.tail.lock();
+            let durable = Durable { commit: tail.last(), time: tail.last_time(), next_frame: 0, count: self.count };
+            drop(tail);
+            self.frames.send(std::mem::take(&mut self.frame).into(), durable)?;
             self.fsyncs += 1;
-            let mut tail = self.tail.lock();
-            tail.durable = Durable { commit: tail.last(), time: tail.last_time(), next_frame: self.wal.next_frame() };
-            tail.show_all();
         }
-        self.answer();
         Ok(())
     }
 
-    fn answer(&mut self) {
-        self.tail.lock().show_all();
-        for (waiter, reply) in self.waiting.drain(..) {
-            let _ = waiter.reply.send(reply);
+    /// Waits until every commit is durable.
+    fn sync(&mut self) -> Result<()> {
+        if self.frames.is_full() {
+            self.land(true)?;
         }
+        self.send()?;
+        self.land(true)
+    }
+
+    /// Notes the frames that have landed, and gives the answers that waited for no more than those.
+    fn land(&mut self, waits: bool) -> Result<()> {
+        while let Some(durable) = self.frames.landed(waits)? {
+            let mut tail = self.tail.lock();
+            (tail.durable, self.durable_count) = (durable, durable.count);
+            if tail.is_large(&self.context) {
+                self.flush_due.notify_one();
+            }
+        }
+        let mut tail = self.tail.lock();
+        let is_held = |pending: &Pending| pending.awaits_durability && pending.commit > tail.durable.commit;
+        let ready = self.waiting.iter().position(is_held).unwrap_or(self.waiting.len());
+        let answered = self.waiting.range(..ready).next_back().map_or(CommitId(0), |pending| pending.commit);
+        let shown = answered.max(tail.durable.commit);
+        tail.show(shown);
+        drop(tail);
+        for Pending { answer, .. } in self.waiting.drain(..ready) {
+            match answer {
+                Answer::Commit(waiter, reply) => drop(waiter.reply.send(reply)),
+                Answer::Sync(done) => drop(done.send(Ok(()))),
+            }
+        }
+        Ok(())
     }
 }

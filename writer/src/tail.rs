@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use quire_model::{CommitId, Epoch, Error, Result, Timestamp};
-use quire_proto::{HeadReply, HeadRequest, Manifest};
+use quire_proto::{Answers, HeadReply, HeadRequest, Manifest};
 use tokio::time::Instant;
+
+use crate::Context;
 
 /// A commit as it lies in the WAL.
 #[derive(Clone)]
@@ -26,6 +28,8 @@ pub struct Durable {
     pub time: Timestamp,
     /// The frame after its own.
     pub next_frame: u64,
+    /// How many commits the epoch has made up to it.
+    pub count: u64,
 }
 
 pub struct Tail {
@@ -39,11 +43,13 @@ pub struct Tail {
     /// The indexer's offset, which the next manifest records.
     pub indexed: CommitId,
     /// No commit is stamped at or before this.
-    promised: Timestamp,
+    pub promised: Timestamp,
     /// The time of the earliest commit that is stamped and not yet visible.
     unseen_from: Option<Timestamp>,
     /// By table and field, the last value handed out.
     pub serials: HashMap<u64, BTreeMap<u32, i64>>,
+    /// What the requests of earlier epochs have committed.
+    pub recovered_answers: BTreeMap<u64, Answers>,
     pub flush_failure: Option<Error>,
     pub stopped: Option<Error>,
 }
@@ -59,11 +65,13 @@ impl Tail {
                 commit: CommitId(manifest.commit),
                 time: Timestamp(manifest.time),
                 next_frame: manifest.next_frame,
+                count: 0,
             },
             indexed: CommitId(manifest.indexed),
             promised: Timestamp(manifest.time),
             unseen_from: None,
             serials: manifest.tables.iter().map(|(table, files)| (*table, files.serials.clone())).collect(),
+            recovered_answers: manifest.answers.clone(),
             flush_failure: None,
             stopped: None,
             manifest: Arc::new(manifest),
@@ -128,9 +136,21 @@ impl Tail {
         (last_write(self.visible), last_write(self.indexed))
     }
 
-    /// Lets readers see every commit so far.
-    pub fn show_all(&mut self) {
-        (self.visible, self.unseen_from) = (self.last(), None);
+    /// Lets readers see the commits up to this one.
+    pub fn show(&mut self, through: CommitId) {
+        self.visible = self.visible.max(through);
+        let unseen_from = self.between(self.visible, self.last()).next().map(|commit| commit.time);
+        self.unseen_from = unseen_from;
+    }
+
+    /// Whether it is time for a flush, whatever the tail's age.
+    pub fn is_large(&self, context: &Context) -> bool {
+        // After a takeover, a flush spares the next writer the earlier epochs.
+        let has_many_frames = match self.manifest.epoch == self.epoch.0 {
+            true => self.durable.next_frame >= self.manifest.next_frame + context.limits.flush_frames,
+            false => self.durable.count > 0,
+        };
+        self.bytes >= context.limits.flush_bytes || (context.is_shared && has_many_frames)
     }
 
     pub fn oldest_change(&self) -> Option<Instant> {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use quire_model::{Result, error};
+use quire_model::{Epoch, Result, error};
 use tokio::sync::{OwnedRwLockReadGuard, RwLock, mpsc};
 
 pub struct Turns {
@@ -27,8 +27,9 @@ struct State {
 pub type Pass = Vec<OwnedRwLockReadGuard<()>>;
 
 impl Turns {
-    pub fn new(lease: Duration) -> Self {
-        Self { lease, state: Arc::default() }
+    /// No two epochs give the same id.
+    pub fn new(lease: Duration, epoch: Epoch) -> Self {
+        Self { lease, state: Arc::new(State { last_id: epoch.0 << 36, ..State::default() }.into()) }
     }
 
     fn locks(&self, mut tables: Vec<u64>) -> Vec<Arc<RwLock<()>>> {
@@ -90,7 +91,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_turn_holds_back_only_its_own_table_and_lapses_when_abandoned() {
-        let turns = Turns::new(Duration::from_millis(20));
+        let turns = Turns::new(Duration::from_millis(20), Epoch(1));
         let turn = turns.take(vec![1]).await;
         turns.pass(vec![2], None).await.unwrap();
         turns.pass(vec![1], Some(turn)).await.unwrap();

@@ -71,7 +71,7 @@ impl Level {
 }
 
 pub fn entry(parent: u64, id: u64, name: &str, kind: Kind) -> proto::Entry {
-    proto::Entry { parent, id, name: name.into(), defined_at: 0, kind: Some(kind) }
+    proto::Entry { parent, id, name: name.into(), kind: Some(kind), ..proto::Entry::default() }
 }
 
 /// What a new cluster holds: root, the role `public`, and `default` / `default` / `main`.
@@ -101,6 +101,8 @@ pub struct Catalog {
     tables: HashMap<(BranchId, TableId), Arc<Table>>,
     /// What each branch was made from.
     sources: HashMap<BranchId, BranchId>,
+    /// The entries of the tables that have no name yet, enough to drop them by.
+    pub unnamed: Vec<proto::Entry>,
 }
 
 impl Catalog {
@@ -121,7 +123,9 @@ impl Catalog {
                 Kind::Table(table) => {
                     let table = Arc::new(Table::from_entry(entry, table)?);
                     catalog.tables.insert((branch, table.id), table.clone());
-                    if name != UNNAMED {
+                    if name == UNNAMED {
+                        catalog.unnamed.push(proto::Entry { kind: None, ..entry.clone() });
+                    } else {
                         catalog.relations.entry(branch).or_default().insert(name, Relation::Table(table));
                     }
                 }
@@ -247,14 +251,6 @@ impl Catalog {
             Relation::Table(table) => Ok(table),
             Relation::View(_) => Err(Error::new(Code::WrongKind, format!("{} is a view, not a table", shown(name)))),
         }
-    }
-
-    /// The entries of the tables that have no name yet, enough to drop them by.
-    pub fn unnamed_tables(&self) -> Vec<proto::Entry> {
-        let unnamed = self.tables.iter().filter(|(_, table)| table.name == UNNAMED);
-        unnamed
-            .map(|((branch, table), _)| proto::Entry { parent: branch.0, id: table.0, ..Default::default() })
-            .collect()
     }
 
     pub fn table_with(&self, branch: BranchId, id: TableId) -> Option<&Arc<Table>> {

@@ -2,30 +2,53 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use async_trait::async_trait;
 use parking_lot::Mutex;
 use prost::Message;
 use quire_model::catalog::Catalog;
-use quire_model::{BranchId, CommitId, Epoch, Result, Timestamp, error};
-use quire_proto::{Commit, HeadRequest, SyncRequest, Writer};
+use quire_model::{BranchId, CommitId, Epoch, Error, Result, Timestamp, error};
+use quire_proto::{Commit, HeadRequest, HoldingsReply, HoldingsRequest, Manifest, Node, Refusal, SyncRequest, Writer};
 
-use crate::{Pins, Snapshot};
+use crate::{Files, Lease, Snapshot, Visits};
 
 /// The roles of a node share these, so the files of every snapshot on the node are pinned from the start.
 pub struct Branches {
     pub writer: Arc<dyn Writer>,
-    pins: Pins,
-    copies: Mutex<HashMap<BranchId, Arc<Mutex<Snapshot>>>>,
+    pub lease: Lease,
+    pub visits: Visits,
+    files: Files,
+    copies: Mutex<HashMap<BranchId, Arc<Copy>>>,
+}
+
+/// One request for the head is under way at a time, and all who came before it share its answer.
+#[derive(Default)]
+struct Copy {
+    latest: Mutex<Snapshot>,
+    asked: AtomicU64,
+    /// The last request that was answered, and its refusal.
+    answered: tokio::sync::Mutex<(u64, Option<Error>)>,
 }
 
 impl Branches {
-    pub fn new(writer: Arc<dyn Writer>, pins: Pins) -> Self {
-        Self { writer, pins, copies: Mutex::default() }
+    pub fn new(writer: Arc<dyn Writer>, lease: Lease, files: Files) -> Self {
+        Self { writer, lease, files, visits: Visits::default(), copies: Mutex::default() }
     }
 
     /// A snapshot that holds every commit acknowledged before this call.
     pub async fn snapshot(&self, branch: BranchId) -> Result<Snapshot> {
         let copy = self.copies.lock().entry(branch).or_default().clone();
+        let earlier = copy.asked.load(Ordering::SeqCst);
+        let mut answered = copy.answered.lock().await;
+        if answered.0 <= earlier {
+            let number = copy.asked.fetch_add(1, Ordering::SeqCst) + 1;
+            *answered = (number, self.follow(branch, &copy.latest).await.err());
+        }
+        answered.1.clone().map_or_else(|| Ok(copy.latest.lock().clone()), Err)
+    }
+
+    async fn follow(&self, branch: BranchId, copy: &Mutex<Snapshot>) -> Result<()> {
         let request = {
             let Snapshot { epoch, head, manifest, .. } = &*copy.lock();
             HeadRequest {
@@ -36,26 +59,20 @@ impl Branches {
                 manifest: manifest.number,
             }
         };
-        let reply = self.writer.head(request).await?;
-        let (epoch, now) = (Epoch(reply.epoch), Timestamp(reply.now));
+        let (reply, pins) = (self.writer.head(request).await?, &self.files.pins);
         let mut latest = copy.lock();
-        // Replies can overtake each other. A later one has brought all that an earlier one would.
-        if (epoch, now) < (latest.epoch, latest.now) {
-            return Ok(latest.clone());
-        }
         let mut next = match reply.manifest {
-            Some(manifest) if (epoch, manifest.number) > (latest.epoch, latest.manifest.number) => {
-                latest.with_manifest(epoch, manifest, &self.pins)?
-            }
-            _ => latest.clone(),
+            Some(manifest) => latest.with_manifest(Epoch(reply.epoch), manifest, pins)?,
+            None => latest.clone(),
         };
         for commit in reply.commits {
             let commit = Commit::decode(commit).map_err(|cause| error!(Damaged, "a commit is damaged: {cause}"))?;
-            next.apply(commit, &self.pins)?;
+            next.apply(commit, pins)?;
         }
-        (next.now, next.durable, next.settled) = (now, CommitId(reply.durable), Timestamp(reply.durable_time));
-        latest.clone_from(&next);
-        Ok(next)
+        (next.now, next.durable) = (Timestamp(reply.now), CommitId(reply.durable));
+        next.settled = Timestamp(reply.durable_time);
+        *latest = next;
+        Ok(())
     }
 
     /// A snapshot that is settled through the time, unless that is still to come.
@@ -64,12 +81,42 @@ impl Branches {
         self.snapshot(branch).await
     }
 
+    /// Brings these copies up to date, so that each pins what its branch refers to, and nothing that it has let go.
+    pub async fn refresh(&self, branches: Vec<BranchId>) -> Result<HashMap<BranchId, Arc<Manifest>>> {
+        let (mut manifests, exists) = (HashMap::new(), |branch| self.lease.catalog().has_branch(branch));
+        for branch in branches.into_iter().filter(|branch| exists(*branch)) {
+            match self.snapshot(branch).await {
+                Err(cause) if exists(branch) => return Err(cause),
+                outcome => manifests.extend(outcome.map(|snapshot| (branch, snapshot.manifest))),
+            }
+        }
+        self.forget_dropped(&self.lease.catalog());
+        Ok(manifests)
+    }
+
     /// Lets go of the branches and tables that have been dropped.
-    pub fn forget_dropped(&self, catalog: &Catalog) {
+    fn forget_dropped(&self, catalog: &Catalog) {
         let mut copies = self.copies.lock();
         copies.retain(|branch, _| branch.0 >= catalog.next_id || catalog.has_branch(*branch));
         for (branch, copy) in copies.iter().filter(|(branch, _)| catalog.has_branch(**branch)) {
-            copy.lock().forget(|table| table.0 < catalog.next_id && catalog.table_with(*branch, table).is_none());
+            copy.latest
+                .lock()
+                .forget(|table| table.0 < catalog.next_id && catalog.table_with(*branch, table).is_none());
         }
+    }
+}
+
+#[async_trait]
+impl Node for Branches {
+    async fn holdings(&self, request: HoldingsRequest) -> Result<HoldingsReply, Refusal> {
+        if let Some(version) = request.roster {
+            self.lease.held_when(|view| view.roster.version >= version).await?;
+            let copied = self.copies.lock().keys().copied().collect();
+            self.refresh(copied).await?;
+        }
+        let (pins, damaged, visited) = (&self.files.pins, self.files.damaged(), self.visits.in_use());
+        let releases = pins.releases();
+        let pins = if request.wants_pins { pins.paths().into_iter().collect() } else { Vec::new() };
+        Ok(HoldingsReply { pins, releases, damaged, visited })
     }
 }

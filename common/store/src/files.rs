@@ -14,8 +14,7 @@ use quire_model::{BranchId, Code, Epoch, Error, Result};
 use quire_proto::{File, Refusal};
 
 use crate::objects::Objects;
-use crate::pins::Pin;
-use crate::{Pins, layout};
+use crate::{Pinned, Pins, layout};
 
 #[derive(Clone)]
 pub struct Files {
@@ -65,6 +64,15 @@ impl Files {
         self.damaged.read().contains(&file.path)
     }
 
+    pub fn damaged(&self) -> Vec<String> {
+        self.damaged.read().iter().cloned().collect()
+    }
+
+    /// For those that another node could not read.
+    pub fn note_damaged(&self, paths: Vec<String>) {
+        self.damaged.write().extend(paths);
+    }
+
     /// It only rises.
     pub fn damaged_count(&self) -> usize {
         self.damaged.read().len()
@@ -81,12 +89,14 @@ pub struct Staging {
     pub(crate) files: Files,
     branch: BranchId,
     epoch: Epoch,
-    pins: Vec<Arc<Pin>>,
+    pins: Pinned,
+    /// The earliest session that any of its pins was made in.
+    pub session: u64,
 }
 
 impl Staging {
     pub fn new(files: Files, branch: BranchId, epoch: Epoch) -> Self {
-        Self { files, branch, epoch, pins: Vec::new() }
+        Self { session: files.pins.session(), files, branch, epoch, pins: Pinned::default() }
     }
 
     pub(crate) fn new_path(&self, kind: &str) -> String {
@@ -99,21 +109,29 @@ impl Staging {
 
     pub(crate) async fn put_at(&mut self, path: String, contents: Bytes) -> Result<File> {
         let file = quire_cache::describe(path, &contents);
-        self.pins.push(self.files.pins.pin(&file.path));
+        self.pins.0.push(self.files.pins.pin(&file.path));
         self.files.objects.put(&file.path, contents).await?;
         self.files.stored_bytes.fetch_add(file.bytes, Ordering::Relaxed);
         Ok(file)
     }
 
+    /// Also keeps these, which the request will refer to.
+    pub fn keep<'a>(&mut self, files: impl IntoIterator<Item = &'a File>) {
+        self.pins.0.append(&mut self.files.pins.pin_all(files).0);
+    }
+
     /// Takes over the files of another.
     pub fn absorb(&mut self, other: &mut Self) {
-        self.pins.append(&mut other.pins);
+        if !other.pins.0.is_empty() {
+            self.session = self.session.min(other.session);
+        }
+        self.pins.0.append(&mut other.pins.0);
     }
 
     /// Runs a request that may come to refer to the files. If nobody learns whether it did, because its outcome is
     /// unknown or its caller has left, they stay pinned until the node stops.
     pub async fn offer<T>(&self, request: impl Future<Output = Result<T, Refusal>>) -> Result<T> {
-        let pins = ManuallyDrop::new((!self.pins.is_empty()).then(|| self.pins.clone()));
+        let pins = ManuallyDrop::new((!self.pins.0.is_empty()).then(|| self.pins.clone()));
         let outcome = request.await.map_err(Error::from);
         if !outcome.as_ref().is_err_and(|refusal| refusal.code == Code::OutcomeUnknown) {
             drop(ManuallyDrop::into_inner(pins));

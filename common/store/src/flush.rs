@@ -12,7 +12,7 @@ use crate::closures::Gathering;
 use crate::commit_log::{CommitLog, Record};
 use crate::part::stamp_of;
 use crate::segment_writer::SegmentWriter;
-use crate::{Part, Sizes, Staging, versions};
+use crate::{Part, Sizes, Staging, answers, versions};
 
 /// Parts joined at a time, which bounds how long a flush keeps a thread.
 const JOINED: usize = 512;
@@ -27,7 +27,9 @@ pub async fn flush(
 ) -> Result<()> {
     let (mut tables, mut log) = (BTreeMap::new(), CommitLog::default());
     for commit in commits {
-        let Commit { stamp, changes, count, idempotency_key } = commit?;
+        let commit = commit?;
+        answers::note(&mut manifest.answers, &commit);
+        let Commit { stamp, changes, count, idempotency_key, .. } = commit;
         let stamp = Arc::new(stamp.ok_or_else(|| error!(Damaged, "a commit has no stamp"))?);
         (manifest.commit, manifest.time) = (stamp.commit, stamp.time);
         for change in changes {

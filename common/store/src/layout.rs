@@ -1,7 +1,7 @@
 //! How objects are named: `branches/<branch>/<epoch>-<random>.<kind>`.
 
 use quire_model::{BranchId, Epoch};
-use quire_proto::{File, Segment, segment};
+use quire_proto::{File, Manifest, Segment, segment};
 
 pub const BRANCHES: &str = "branches";
 
@@ -13,6 +13,13 @@ pub fn new_path(branch: BranchId, epoch: Epoch, kind: &str) -> String {
 pub fn origin(path: &str) -> Option<(BranchId, Epoch)> {
     let (branch, name) = path.strip_prefix(BRANCHES)?.strip_prefix('/')?.split_once('/')?;
     Some((BranchId(branch.parse().ok()?), Epoch(name.split_once('-')?.0.parse().ok()?)))
+}
+
+/// All that a manifest lists.
+pub fn files_in(manifest: &Manifest) -> impl Iterator<Item = &File> {
+    manifest.tables.values().flat_map(|table| {
+        table.segments.iter().flat_map(files_of).chain(table.closures.iter().flat_map(|closures| &closures.file))
+    })
 }
 
 /// A segment's rows, and then its side files.

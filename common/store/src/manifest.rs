@@ -38,7 +38,7 @@ pub fn edit(manifest: &mut Manifest, edit: Edit) -> Result<()> {
 
 /// The first manifest of a new branch. It shares the source's files, and hides what they hold from after the commit.
 pub fn fork(source: &Manifest, at: Option<(CommitId, Timestamp)>) -> Manifest {
-    let mut manifest = Manifest { next_frame: 0, number: 0, ..source.clone() };
+    let mut manifest = Manifest { next_frame: 0, number: 0, epoch: 0, answers: Default::default(), ..source.clone() };
     let Some((CommitId(commit), Timestamp(time))) = at else { return manifest };
     (manifest.commit, manifest.last_write, manifest.time) = (commit, commit, time);
     manifest.indexed = manifest.indexed.min(commit);

@@ -1,95 +1,232 @@
-//! The object store, as narrow as Quire needs it.
+//! The object store, as narrow as Quire needs it: a folder, an S3 bucket or a Google Cloud Storage bucket.
 
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
+use object_store::gcp::GoogleCloudStorageBuilder;
 use object_store::local::LocalFileSystem;
-use object_store::{ObjectStore, ObjectStoreExt};
-use quire_model::{Error, Result, error};
+use object_store::prefix::PrefixStore;
+use object_store::{BackoffConfig, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
+use quire_model::threads::blocking;
+use quire_model::{Code, Error, Result, error};
+use url::Url;
 
 use crate::disk::{create_folder, sync_path};
+
+/// A call is given more time for its bytes, as if they moved this slowly.
+const BYTES_A_SECOND: u64 = 1 << 20;
+const RETRIES: usize = 6;
+/// In a shared folder, a file that has been unfinished for this long has lost its writer.
+const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+
+pub struct Listed {
+    pub path: String,
+    pub bytes: u64,
+}
 
 #[async_trait]
 pub trait Objects: Send + Sync + 'static {
     /// Once this returns, the whole object survives a loss of power. After an error it may exist or not.
     async fn put(&self, path: &str, contents: Bytes) -> Result<()>;
-    /// Only what a manifest or the catalog names is read, so a missing or short object is damage.
+    /// As [`Objects::put`], unless the object exists. Returns what it holds, either way.
+    async fn create(&self, path: &str, contents: Bytes) -> Result<Bytes>;
+    /// For what a manifest or the catalog names, so a missing or short object is damage.
     async fn get(&self, path: &str, range: Range<u64>) -> Result<Bytes>;
+    /// The whole of an object that need not exist.
+    async fn find(&self, path: &str) -> Result<Option<Bytes>>;
     /// A missing object is no error.
-    async fn delete(&self, path: &str) -> Result<()>;
-    async fn list(&self, prefix: &str) -> Result<Vec<String>>;
+    async fn delete(&self, paths: &[String]) -> Result<()>;
+    async fn list(&self, folder: &str) -> Result<Vec<Listed>>;
 }
 
-/// Objects in a folder of this machine.
-pub struct LocalObjects {
-    store: LocalFileSystem,
-    root: PathBuf,
+pub struct Store {
+    store: Arc<dyn ObjectStore>,
+    /// Present for a folder of this machine.
+    root: Option<PathBuf>,
+    /// How long a call to a bucket may take, retries included.
+    patience: Duration,
 }
 
-impl LocalObjects {
-    pub fn open(root: &Path) -> Result<Self> {
+impl Store {
+    /// In a folder that no other process uses.
+    pub fn in_folder(root: &Path) -> Result<Self> {
+        Self::of_folder(root, Duration::ZERO)
+    }
+
+    fn of_folder(root: &Path, abandoned_after: Duration) -> Result<Self> {
         create_folder(root)?;
-        remove_unfinished(root)?;
-        let store = LocalFileSystem::new_with_prefix(root).map_err(|cause| failure(&root.to_string_lossy(), &cause))?;
-        Ok(Self { store, root: root.to_owned() })
+        match remove_unfinished(root, abandoned_after) {
+            // Another node has deleted something meanwhile.
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
+            removed => removed?,
+        }
+        let store = LocalFileSystem::new_with_prefix(root).map_err(|cause| error!(Io, "{cause}"))?;
+        Ok(Self { store: Arc::new(store), root: Some(root.to_owned()), patience: Duration::MAX })
+    }
+
+    /// A bucket takes its keys and its endpoint from the usual `AWS_*` or `GOOGLE_*` variables.
+    pub fn at(url: &Url, patience: Duration) -> Result<Self> {
+        let unusable = |cause: &dyn std::fmt::Display| error!(BadParameter, "--object-store cannot be used: {cause}");
+        let backoff = BackoffConfig { init_backoff: patience / 200, max_backoff: patience / 10, base: 2.0 };
+        let retry = RetryConfig { backoff, max_retries: RETRIES, retry_timeout: patience };
+        let bucket: Result<Arc<dyn ObjectStore>, _> = match url.scheme() {
+            "file" => {
+                let root = url.to_file_path().map_err(|()| unusable(&"a folder is written file:///absolute/path"))?;
+                return Self::of_folder(&root, ABANDONED_AFTER);
+            }
+            "s3" => {
+                let builder = AmazonS3Builder::from_env().with_url(url.as_str()).with_retry(retry);
+                let is_plain = |key| builder.get_config_value(&key).is_some_and(|url| url.starts_with("http://"));
+                let is_plain = is_plain(AmazonS3ConfigKey::Endpoint) || is_plain(AmazonS3ConfigKey::S3Endpoint);
+                builder.with_allow_http(is_plain).build().map(|store| Arc::new(store) as _)
+            }
+            "gs" => {
+                let builder = GoogleCloudStorageBuilder::from_env().with_url(url.as_str()).with_retry(retry);
+                builder.build().map(|store| Arc::new(store) as _)
+            }
+            _ => return Err(unusable(&"it must start with file://, s3:// or gs://")),
+        };
+        let prefix = object_store::path::Path::from_url_path(url.path()).map_err(|cause| unusable(&cause))?;
+        let store = Arc::new(PrefixStore::new(bucket.map_err(|cause| unusable(&cause))?, prefix));
+        Ok(Self { store, root: None, patience })
+    }
+
+    /// `None` if there is no such object.
+    async fn call<T>(
+        &self,
+        path: &str,
+        bytes: u64,
+        call: impl Future<Output = object_store::Result<T>>,
+    ) -> Result<Option<T>> {
+        use object_store::Error::{AlreadyExists, NotFound, PermissionDenied, Precondition, Unauthenticated};
+        let patience = self.patience.saturating_add(Duration::from_secs(bytes / BYTES_A_SECOND));
+        let late = |_| error!(Unavailable, "the object store has not answered for {path} in {patience:?}");
+        Err(match tokio::time::timeout(patience, call).await.map_err(late)? {
+            Ok(outcome) => return Ok(Some(outcome)),
+            Err(NotFound { .. }) => return Ok(None),
+            Err(AlreadyExists { .. } | Precondition { .. }) => error!(Exists, "{path} exists"),
+            Err(cause) if self.root.is_some() => {
+                Error::cause_of(&cause).unwrap_or_else(|| error!(Io, "{cause}")).within(path)
+            }
+            Err(cause @ (PermissionDenied { .. } | Unauthenticated { .. })) => {
+                error!(Io, "the object store refuses this node's keys: {cause}")
+            }
+            Err(cause) => error!(Unavailable, "the object store has failed for {path}: {cause}"),
+        })
+    }
+
+    async fn write(&self, path: &str, contents: Bytes, mode: PutMode) -> Result<()> {
+        let (bytes, location) = (contents.len() as u64, path.into());
+        let written = self.call(path, bytes, self.store.put_opts(&location, contents.into(), mode.into())).await?;
+        written.map(drop).ok_or_else(|| error!(Io, "the object store's bucket or folder does not exist"))
+    }
+
+    /// `object_store` syncs neither a file, nor the folders that it made for it.
+    async fn sync(&self, path: &str) -> Result<()> {
+        let Some(root) = self.root.clone() else { return Ok(()) };
+        let file = root.join(path);
+        let sync = move || Ok(file.ancestors().take_while(|path| path.starts_with(&root)).try_for_each(sync_path)?);
+        blocking(sync).await.map_err(|cause| cause.within(path))
+    }
+
+    /// A file gets its name only once it is synced, so that a loss of power leaves none torn.
+    async fn write_new(&self, path: &str, contents: Bytes) -> Result<()> {
+        let Some(root) = &self.root else { return self.write(path, contents, PutMode::Create).await };
+        let (file, unfinished) = (root.join(path), root.join(format!("{path}#{}", rand::random::<u64>())));
+        blocking(move || {
+            file.parent().into_iter().try_for_each(std::fs::create_dir_all)?;
+            let written = std::fs::write(&unfinished, contents).and_then(|()| sync_path(&unfinished));
+            let named = written.and_then(|()| std::fs::hard_link(&unfinished, file));
+            let _ = std::fs::remove_file(unfinished);
+            named.map_err(|cause| match cause.kind() {
+                io::ErrorKind::AlreadyExists => error!(Exists, "{cause}"),
+                _ => cause.into(),
+            })
+        })
+        .await
     }
 }
 
 /// `object_store` writes to `name#n` and renames it, and neither lists nor deletes what a crash leaves of that.
-fn remove_unfinished(folder: &Path) -> io::Result<()> {
+fn remove_unfinished(folder: &Path, abandoned_after: Duration) -> io::Result<()> {
     for entry in std::fs::read_dir(folder)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
-            remove_unfinished(&entry.path())?;
-        } else if entry.file_name().to_string_lossy().contains('#') {
+            remove_unfinished(&entry.path(), abandoned_after)?;
+        } else if entry.file_name().to_string_lossy().contains('#')
+            && entry.metadata()?.modified()?.elapsed().unwrap_or_default() >= abandoned_after
+        {
             std::fs::remove_file(entry.path())?;
         }
     }
     Ok(())
 }
 
-fn failure(path: &str, cause: &object_store::Error) -> Error {
-    match cause {
-        object_store::Error::NotFound { .. } => error!(Damaged, "{path} is missing from the object store"),
-        _ => Error::cause_of(cause).unwrap_or_else(|| error!(Io, "{cause}")).within(path),
-    }
-}
-
 #[async_trait]
-impl Objects for LocalObjects {
+impl Objects for Store {
     async fn put(&self, path: &str, contents: Bytes) -> Result<()> {
-        self.store.put(&path.into(), contents.into()).await.map_err(|cause| failure(path, &cause))?;
-        // `object_store` syncs neither the file, nor the folders that it made for it.
-        let (root, file) = (self.root.clone(), self.root.join(path));
-        let sync = move || file.ancestors().take_while(|path| path.starts_with(&root)).try_for_each(sync_path);
-        let synced = tokio::task::spawn_blocking(sync).await.map_err(io::Error::from).flatten();
-        synced.map_err(|cause| Error::from(cause).within(path))
+        self.write(path, contents, PutMode::Overwrite).await?;
+        self.sync(path).await
+    }
+
+    /// A conflict is settled by reading: it may be with this call's own first try, or with a PUT that came to nothing.
+    async fn create(&self, path: &str, contents: Bytes) -> Result<Bytes> {
+        for _ in 0..RETRIES {
+            let held = match self.write_new(path, contents.clone()).await {
+                Ok(()) => Some(contents.clone()),
+                Err(cause) if cause.code == Code::Exists => self.find(path).await?,
+                Err(cause) => return Err(cause),
+            };
+            if let Some(held) = held {
+                return self.sync(path).await.map(|()| held);
+            }
+        }
+        Err(error!(Unavailable, "the object store says that {path} exists, and does not have it"))
     }
 
     async fn get(&self, path: &str, range: Range<u64>) -> Result<Bytes> {
-        let location = path.into();
-        match self.store.get_range(&location, range.clone()).await {
-            Ok(bytes) => Ok(bytes),
-            Err(_) if self.store.head(&location).await.is_ok_and(|found| found.size < range.end) => {
-                Err(error!(Damaged, "{path} is damaged: it is cut short"))
+        let (location, wanted) = (path.into(), range.end - range.start);
+        let is_short = async || {
+            let found = self.call(path, 0, self.store.head(&location)).await;
+            found.is_ok_and(|found| found.is_some_and(|found| found.size < range.end))
+        };
+        match self.call(path, wanted, self.store.get_range(&location, range.clone())).await {
+            Ok(Some(bytes)) if bytes.len() as u64 == wanted => Ok(bytes),
+            Ok(None) => Err(error!(Damaged, "{path} is missing from the object store")),
+            Err(cause) if !is_short().await => Err(cause),
+            _ => Err(error!(Damaged, "{path} is damaged: it is cut short")),
+        }
+    }
+
+    async fn find(&self, path: &str) -> Result<Option<Bytes>> {
+        let Some(found) = self.call(path, 0, self.store.get(&path.into())).await? else { return Ok(None) };
+        self.call(path, found.meta.size, found.bytes()).await
+    }
+
+    async fn delete(&self, paths: &[String]) -> Result<()> {
+        let locations = Vec::from_iter(paths.iter().map(|path| Ok(path.as_str().into())));
+        let mut deleted = self.store.delete_stream(stream::iter(locations).boxed());
+        for path in paths {
+            self.call(path, 0, deleted.try_next()).await?;
+        }
+        Ok(())
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
+        let (mut objects, mut listed) = (self.store.list(Some(&folder.into())), Vec::new());
+        loop {
+            match self.call(folder, 0, objects.try_next()).await? {
+                Some(Some(object)) => listed.push(Listed { path: object.location.to_string(), bytes: object.size }),
+                Some(None) => return Ok(listed),
+                None => return Err(error!(Io, "the object store's bucket does not exist")),
             }
-            Err(cause) => Err(failure(path, &cause)),
         }
-    }
-
-    async fn delete(&self, path: &str) -> Result<()> {
-        match self.store.delete(&path.into()).await {
-            Ok(()) | Err(object_store::Error::NotFound { .. }) => Ok(()),
-            Err(cause) => Err(failure(path, &cause)),
-        }
-    }
-
-    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let paths = self.store.list(Some(&prefix.into())).map_ok(|object| object.location.to_string());
-        paths.try_collect().await.map_err(|cause| failure(prefix, &cause))
     }
 }

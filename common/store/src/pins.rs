@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use quire_proto::File;
 
 #[derive(Clone, Default)]
 pub struct Pins(Arc<Mutex<Registry>>);
@@ -12,6 +13,7 @@ pub struct Pins(Arc<Mutex<Registry>>);
 struct Registry {
     held: HashMap<String, Weak<Pin>>,
     releases: u64,
+    session: u64,
 }
 
 pub(crate) struct Pin {
@@ -19,7 +21,30 @@ pub(crate) struct Pin {
     pins: Pins,
 }
 
+/// Keeps some files for as long as it lives.
+#[derive(Clone, Default)]
+pub struct Pinned(pub(crate) Vec<Arc<Pin>>);
+
+impl Pinned {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 impl Pins {
+    pub fn pin_all<'a>(&self, files: impl IntoIterator<Item = &'a File>) -> Pinned {
+        Pinned(files.into_iter().map(|file| self.pin(&file.path)).collect())
+    }
+
+    /// The other nodes honour pins only while the session in which they were made lasts.
+    pub fn session(&self) -> u64 {
+        self.0.lock().session
+    }
+
+    pub(crate) fn start_session(&self, session: u64) {
+        self.0.lock().session = session;
+    }
+
     pub(crate) fn pin(&self, path: &str) -> Arc<Pin> {
         let mut registry = self.0.lock();
         registry.held.get(path).and_then(Weak::upgrade).unwrap_or_else(|| {

@@ -48,8 +48,8 @@ impl Wal {
         Self { disk, folder, files: Vec::new(), open: None, next_frame: 0, max_file_bytes, syncs: false }
     }
 
-    /// The payloads that an [unsynced](Wal::unsynced) log still has from a frame on. A loss of power may have torn any.
-    pub fn salvage(disk: &dyn Disk, folder: &str, from_frame: u64) -> Result<Vec<Bytes>> {
+    /// By number, the payloads that are still sound. A loss of power may have torn any of an [unsynced](Wal::unsynced) log.
+    pub fn salvage(disk: &dyn Disk, folder: &str) -> Result<BTreeMap<u64, Bytes>> {
         let mut payloads = BTreeMap::new();
         for name in disk.list(folder)?.iter().filter(|name| name.ends_with(".wal")) {
             let contents = Bytes::from(disk.read(&format!("{folder}/{name}"))?);
@@ -57,7 +57,7 @@ impl Wal {
             let starts = memchr::memmem::find_iter(&contents, salt).filter_map(|at| at.checked_sub(HEADER_BYTES));
             payloads.extend(starts.filter_map(|at| frame_at(&contents, at, (&salt[..]).get_u64_le())));
         }
-        Ok(payloads.split_off(&from_frame).into_values().collect())
+        Ok(payloads)
     }
 
     /// Opens the log, and returns the payloads of the frames from `from_frame` on, or of all that it still has.

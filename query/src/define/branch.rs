@@ -4,7 +4,7 @@ use quire_model::catalog::{self, Level, Relation};
 use quire_model::{BranchId, Result, refuse};
 use quire_proto::entry::Kind;
 use quire_proto::{Branch, FlushRequest};
-use quire_store::{Staging, manifest};
+use quire_store::{Staging, layout, manifest};
 
 use super::Proposal;
 use crate::syntax::Span;
@@ -24,8 +24,11 @@ pub(super) async fn define(scope: &Scope, database: u64, name: &str, source: Opt
         None => None,
     };
     copies.writer.flush(FlushRequest { branch: source }).await?;
-    let (snapshot, id) = (copies.snapshot(BranchId(source)).await?, catalog.next_id);
-    let mut staging = Staging::new(files.clone(), BranchId(id), snapshot.epoch);
+    let id = catalog.next_id;
+    // Before the snapshot, whose pins are then of the same session or a later one.
+    let mut staging = Staging::new(files.clone(), BranchId(id), scope.branch()?.snapshot.epoch);
+    let snapshot = copies.snapshot(BranchId(source)).await?;
+    staging.keep(layout::files_in(&snapshot.manifest));
     let named = |table| catalog.table_with(BranchId(source), table).is_some_and(|table| table.name != catalog::UNNAMED);
     let first_manifest = Some(manifest::write(&mut manifest::fork(&snapshot.manifest, at), named, &mut staging).await?);
     let relations = catalog.relations(BranchId(source)).map(|(name, relation)| {
@@ -37,9 +40,5 @@ pub(super) async fn define(scope: &Scope, database: u64, name: &str, source: Opt
         catalog::entry(id, relation.id().0, name, kind)
     });
     let branch = catalog::entry(database, id, name, Kind::Branch(Branch { source, first_manifest }));
-    Ok(Proposal {
-        drop: Vec::new(),
-        put: [branch].into_iter().chain(relations).collect(),
-        files: Some((staging, snapshot)),
-    })
+    Ok(Proposal { drop: Vec::new(), put: [branch].into_iter().chain(relations).collect(), files: Some(staging) })
 }

@@ -14,7 +14,7 @@ use quire_model::names::{self, shown};
 use quire_model::{Code, Error, Result, Table, TableId, error, refuse};
 use quire_proto::entry::Kind;
 use quire_proto::{Empty, Entry, Right};
-use quire_store::{Snapshot, Staging};
+use quire_store::Staging;
 
 use crate::Scope;
 use crate::syntax::{Alteration, Definition, Governing};
@@ -25,7 +25,7 @@ pub struct Proposal {
     pub drop: Vec<Entry>,
     pub put: Vec<Entry>,
     /// Keeps the files that a new branch refers to, until it is defined.
-    pub files: Option<(Staging, Snapshot)>,
+    pub files: Option<Staging>,
 }
 
 impl Proposal {

@@ -66,7 +66,7 @@ impl Scope {
         Ok(())
     }
 
-    pub(crate) fn require_root(&self, what: &str) -> Result<()> {
+    pub fn require_root(&self, what: &str) -> Result<()> {
         if !self.access.is_root() {
             refuse!(Denied, "{what} is for root alone");
         }

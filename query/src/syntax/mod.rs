@@ -59,6 +59,11 @@ pub enum Statement {
     Compact,
     WaitForIndexer,
     VerifyAudit,
+    /// `ALTER CLUSTER ADD` or `REMOVE`.
+    ChangeNodes {
+        node: String,
+        adds: bool,
+    },
     /// Text with no statement in it.
     Empty,
 }

@@ -117,6 +117,10 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
     Ok(match verb.as_str() {
         "truncate" => writes::truncate(parser)?,
         "define" | "create" => definitions::define(text, parser)?,
+        "alter" if take(parser, "CLUSTER") => {
+            let adds = take(parser, "ADD") || expect(parser, "REMOVE").map(|()| false)?;
+            Statement::ChangeNodes { node: parser.parse_literal_string().refused()?, adds }
+        }
         "alter" => Statement::Define(definitions::alter(parser)?),
         "drop" => Statement::Define(definitions::drop(parser)?),
         "explain" => explain(text, parser, with_provenance)?,

@@ -1,5 +1,6 @@
 //! The tables of the schema `system`. They are for admins, except one's own commits.
 
+mod cluster;
 mod governance;
 mod storage;
 
@@ -25,9 +26,9 @@ use crate::errors::{Refused, carried};
 use crate::scan::TableScan;
 use crate::when::When;
 
-pub(crate) const SYSTEM_TABLES: [&str; 7] =
-    ["audit", "branches", "commits", "definitions", "grants", "principals", "segments"];
-const NOT_BUILT: [&str; 4] = ["nodes", "cache", "queries", "dead_letters"];
+pub(crate) const SYSTEM_TABLES: [&str; 8] =
+    ["audit", "branches", "commits", "definitions", "grants", "nodes", "principals", "segments"];
+const NOT_BUILT: [&str; 3] = ["cache", "queries", "dead_letters"];
 
 /// Batches of a table's columns.
 type Columns = BoxStream<'static, Result<Vec<ArrayRef>>>;
@@ -46,6 +47,7 @@ pub(crate) fn table(scope: &Scope, name: &str) -> Result<Arc<dyn TableProvider>>
         "commits" => None,
         "segments" => Some(storage::segments()),
         "branches" => Some(storage::branches()),
+        "nodes" => Some(cluster::nodes()),
         "audit" => Some(governance::audit()),
         "definitions" => Some(governance::definitions()),
         "grants" => Some(governance::grants()),

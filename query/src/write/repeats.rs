@@ -8,7 +8,7 @@ use futures::TryStreamExt;
 use quire_index::Keys;
 use quire_model::convert::text::MICROS_PER_DAY;
 use quire_model::internal::REQUESTS;
-use quire_model::{CommitId, Field, Period, Result, SystemField, TableId, Type, Window};
+use quire_model::{CommitId, Field, Period, Result, SystemField, TableId, Type, Window, refuse};
 use quire_proto::{CommitRequest, Stamp};
 use quire_store::{OnOverlap, Staging, stored_batch};
 
@@ -39,8 +39,14 @@ pub async fn first_with(scope: &Scope, key: &str) -> Result<Option<First>> {
     let Some(row) = found.read(fields).await?.try_next().await? else { return Ok(None) };
     let number = |place: usize| row.column(place).as_primitive::<Int64Type>().value(0) as u64;
     // A crash between its commit and its naming takes a new table away, and the write must then be made again.
-    if row.column(2).is_valid(0) && scope.catalog.table_with(scope.branch()?.id, TableId(number(2))).is_none() {
-        return Ok(None);
+    if row.column(2).is_valid(0) {
+        let view = scope.engine.governance.lease.view();
+        match scope.catalog.unnamed.iter().find(|entry| entry.id == number(2)) {
+            Some(entry) if view.is_abandoned(entry) => return Ok(None),
+            Some(_) => refuse!(Conflict, "another node is still making the table of this idempotency key; try again"),
+            None if scope.catalog.table_with(scope.branch()?.id, TableId(number(2))).is_none() => return Ok(None),
+            None => {}
+        }
     }
     Ok(Some(First {
         digest: row.column(0).as_binary::<i32>().value(0).into(),

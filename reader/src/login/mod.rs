@@ -58,6 +58,7 @@ impl Logins {
 
 impl Reader {
     pub async fn log_in(&self, proof: Proof, origin: Origin) -> Result<Connection> {
+        self.lease.held().await?;
         let tried = match &proof {
             Proof::Password { user, .. } | Proof::Certificate { user, .. } if !user.is_empty() && !is_token(user) => {
                 Some(user[..user.floor_char_boundary(MAX_NAME_BYTES)].to_owned())

@@ -85,6 +85,7 @@ impl Call<'_> {
                     "the transaction ran as a repeat, and no longer has that idempotency key; try it again"
                 );
             }
+            self.check_session(work)?;
             work.check_definitions(&scope.catalog)?;
             self.check_rights(work, &scope.catalog)?;
             if latest.epoch != checked.epoch {

@@ -13,12 +13,11 @@ use quire_query::define;
 use quire_query::syntax::{Definition, Fill, IfExists, Modes, Statement, Write};
 use quire_query::write::{self, Prepared};
 use quire_query::{Branch, Reads, Reservation, Rows, Scope, merge_footprint};
-use quire_store::{Snapshot, Staging};
+use quire_store::{Snapshot, Staging, Visit};
 
 use crate::connection::Layers;
 use crate::fill::{Destination, destination, rows_of};
 use crate::repeats::{Digest, drain, without_returning};
-use crate::visits::Visit;
 use crate::{Call, Outcome};
 
 /// Of the writes that are too small to be staged. They are held in memory, and become one record of the WAL.
@@ -32,6 +31,8 @@ pub(super) struct Work {
     is_read_only: bool,
     /// Taken by the first statement that needs it.
     pub base: Option<Branch>,
+    /// The node's session, which has the base's files pinned.
+    session: u64,
     _visit: Option<Arc<Visit>>,
     /// Its tables must not have been altered since this version.
     pub catalog_version: u64,
@@ -193,12 +194,20 @@ impl Work {
 }
 
 impl Call<'_> {
+    pub(super) fn check_session(&self, work: &Work) -> Result<()> {
+        if work.session != self.reader.lease.view().session {
+            refuse!(Conflict, "the node has been without a lease during the transaction; try it again");
+        }
+        Ok(())
+    }
+
     /// Today's definitions, over the transaction's own snapshot.
     async fn scope_in(&self, work: &mut Work) -> Result<Scope> {
         let scope = match &work.base {
             None => self.scope().await?,
             Some(base) => {
                 let catalog = self.reader.catalog();
+                self.check_session(work)?;
                 if self.branch_in(&catalog)? != base.id {
                     refuse!(InTransaction, "a transaction stays in the branch that it first read");
                 }
@@ -207,8 +216,10 @@ impl Call<'_> {
             }
         };
         if let (None, Ok(branch)) = (&work.base, &scope.branch) {
-            (work.base, work.catalog_version) = (Some(branch.clone()), scope.catalog.version);
-            work._visit = (self.settings.location.branch != MAIN).then(|| self.reader.visits.start(branch.id, None));
+            (work.base, work.catalog_version, work.session) =
+                (Some(branch.clone()), scope.catalog.version, self.session);
+            work._visit =
+                (self.settings.location.branch != MAIN).then(|| self.reader.branches.visits.start(branch.id, None));
         }
         Ok(Scope { reads: work.reads.clone(), is_in_transaction: true, ..scope })
     }
@@ -293,8 +304,9 @@ impl Call<'_> {
             let table = write::table_for(fill, &rows)?;
             self.defining_in(work, async {
                 let _alone = self.reader.defining.lock().await;
-                let scope = self.scope().await?;
-                self.send(&scope, define::new_table(&scope, &table, fill.if_exists == IfExists::Replace)?, None).await
+                self.define_by(|scope| define::new_table(scope, &table, fill.if_exists == IfExists::Replace))
+                    .await
+                    .map(drop)
             })
             .await?;
             scope = self.scope_in(work).await?;

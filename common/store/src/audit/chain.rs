@@ -52,9 +52,9 @@ impl Chain {
     }
 
     pub async fn delete_replaced(&mut self, audit: &Audit) -> Result<()> {
-        while let Some(path) = self.replaced.last() {
-            audit.objects.delete(path).await?;
-            self.replaced.pop();
+        if !self.replaced.is_empty() {
+            audit.objects.delete(&self.replaced).await?;
+            self.replaced.clear();
         }
         Ok(())
     }
@@ -62,7 +62,8 @@ impl Chain {
     /// Deletes the runs that a crash left beside the chain. If their names do not tell which those are, all stay.
     pub async fn delete_strays(&mut self, audit: &Audit) -> Result<()> {
         let listed = audit.objects.list(&runs::folder(&self.anchor.chain)).await?;
-        let mut strays: Vec<_> = listed.into_iter().filter_map(|path| Some((runs::span(&path)?, path))).collect();
+        let mut strays: Vec<_> =
+            listed.into_iter().filter_map(|run| Some((runs::span(&run.path)?, run.path))).collect();
         strays.sort_unstable_by_key(|(span, _)| std::cmp::Reverse(span.end));
         let mut end = self.anchor.head.as_ref().map_or(0, |head| head.records);
         if strays.windows(2).any(|pair| pair[0].0.end == pair[1].0.end) {

@@ -9,7 +9,7 @@ use prost::Message;
 use quire_model::{Result, error};
 use quire_proto::{AuditAnchor, AuditHead, AuditOutcome, AuditRecord, AuditStart};
 
-use super::{Audit, runs};
+use super::Audit;
 
 pub struct Entry {
     pub node: Arc<str>,
@@ -24,17 +24,16 @@ pub struct Entry {
 impl Audit {
     /// The entries of every chain, a run at a time.
     pub async fn entries(self: &Arc<Self>) -> Result<BoxStream<'static, Result<Vec<Entry>>>> {
-        let ((anchors, reading), objects) = (self.anchors().await?, self.objects.clone());
-        let chain = move |AuditAnchor { node, head, has_ended, .. }| {
-            let (objects, reading, node) = (objects.clone(), reading.clone(), Arc::<str>::from(node));
+        let (anchors, audit) = (self.anchors().await?, self.clone());
+        let chain = move |AuditAnchor { chain, node, head, has_ended, .. }| {
+            let (audit, node) = (audit.clone(), Arc::<str>::from(node));
             let next = move |(head, mut outcomes): (AuditHead, HashMap<u64, AuditRecord>)| {
-                let (objects, reading, node) = (objects.clone(), reading.clone(), node.clone());
+                let (audit, chain, node) = (audit.clone(), chain.clone(), node.clone());
                 async move {
                     if head.run.is_none() {
                         return Result::<_>::Ok(None);
                     }
-                    let ((before, records), mut entries) = (runs::read(objects.as_ref(), &head).await?, Vec::new());
-                    drop(reading);
+                    let ((before, records), mut entries) = (audit.read_back(&chain, &head).await?, Vec::new());
                     for record in records.into_iter().rev().map(AuditRecord::decode) {
                         let mut record =
                             record.map_err(|cause| error!(Damaged, "an audit entry is damaged: {cause}"))?;

@@ -15,8 +15,8 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message;
 use quire_model::threads::blocking;
-use quire_model::{Error, Result, error, refuse};
-use quire_proto::{AuditAnchor, AuditRecord, Coordinator, Empty};
+use quire_model::{Code, Error, Result, error, refuse};
+use quire_proto::{AuditAnchor, AuditHead, AuditRecord, Coordinator, Empty};
 
 use self::chain::Chain;
 pub use self::entries::Entry;
@@ -37,8 +37,8 @@ pub struct Audit {
     statements: AtomicU64,
     local: Mutex<Local>,
     shipping: tokio::sync::Mutex<Shipping>,
-    /// Shared by whatever reads runs. One that a merge has replaced is deleted only while nothing does.
-    reading: Arc<()>,
+    /// Whether this is the cluster's only node, so that a chain which it cannot end is damage.
+    is_alone: bool,
 }
 
 struct Local {
@@ -63,6 +63,7 @@ impl Audit {
         objects: Arc<dyn Objects>,
         coordinator: Arc<dyn Coordinator>,
         round: Duration,
+        is_alone: bool,
     ) -> Arc<Self> {
         let chain = quire_model::password::secret();
         let wal = Wal::unsynced(disk.clone(), chain.clone(), FILE_BYTES);
@@ -71,7 +72,7 @@ impl Audit {
             local: Local { wal, waiting: Vec::new(), waiting_bytes: 0, has_stopped: false }.into(),
             shipping: Shipping { chain: Chain::new(anchor), has_recovered: false }.into(),
             statements: AtomicU64::default(),
-            reading: Arc::default(),
+            is_alone,
             node,
             chain,
             disk,
@@ -157,9 +158,7 @@ impl Audit {
             local.waiting_bytes -= records.iter().map(Bytes::len).sum::<usize>();
             local.wal.trim(next_frame)?;
         }
-        if Arc::strong_count(&self.reading) == 1 {
-            chain.delete_replaced(self).await?;
-        }
+        chain.delete_replaced(self).await?;
         if ends {
             self.disk.remove(&self.chain)?;
         }
@@ -174,7 +173,8 @@ impl Audit {
                 || AuditAnchor { chain: folder.clone(), node: self.node.clone(), ..AuditAnchor::default() };
             let anchor = anchors.iter().find(|anchor| anchor.chain == folder).cloned().unwrap_or_else(unanchored);
             let (disk, path, from_frame) = (self.disk.clone(), folder.clone(), anchor.next_frame);
-            let records = blocking(move || Wal::salvage(disk.as_ref(), &path, from_frame)).await?;
+            let records = blocking(move || Wal::salvage(disk.as_ref(), &path)).await?.split_off(&from_frame);
+            let records = Vec::from_iter(records.into_values());
             let mut chain = Chain::new(anchor);
             chain.delete_strays(self).await?;
             chain.extend(self, &records, u64::MAX, true).await?;
@@ -185,26 +185,48 @@ impl Audit {
 
     /// Reads every chain from the store, and returns how many records they hold.
     pub async fn verify(self: &Arc<Self>) -> Result<u64> {
-        let (anchors, _reading) = self.anchors().await?;
         let mut records = 0;
-        for anchor in anchors {
-            if anchor.node == self.node && anchor.chain != self.chain && !anchor.has_ended {
+        for anchor in self.anchors().await? {
+            if self.is_alone && anchor.chain != self.chain && !anchor.has_ended {
                 refuse!(Damaged, "audit chain {} may lack its last entries: its local log is gone", anchor.chain);
             }
             let mut head = anchor.head.unwrap_or_default();
             records += head.records;
             while head.run.is_some() {
-                head = runs::read(self.objects.as_ref(), &head).await?.0;
+                head = self.read_back(&anchor.chain, &head).await?.0;
             }
         }
         Ok(records)
     }
 
-    /// Every chain with all that this node has recorded so far, and what keeps their runs in the store.
-    async fn anchors(self: &Arc<Self>) -> Result<(Vec<AuditAnchor>, Arc<()>)> {
+    /// Every chain, with all that this node has recorded so far.
+    async fn anchors(self: &Arc<Self>) -> Result<Vec<AuditAnchor>> {
         self.ship().await?;
-        let reading = self.reading.clone();
-        Ok((self.coordinator.anchors(Empty {}).await?.anchors, reading))
+        Ok(self.coordinator.anchors(Empty {}).await?.anchors)
+    }
+
+    /// The records of a chain's run, and the head before them. If the chain's node has merged that run into a later
+    /// one, they come from there, and may then start earlier.
+    async fn read_back(&self, chain: &str, wanted: &AuditHead) -> Result<(AuditHead, Vec<Bytes>)> {
+        const MAX_MERGES: usize = 20;
+        let (mut head, mut anchored, mut merges) = (wanted.clone(), None, 0);
+        loop {
+            match runs::read(self.objects.as_ref(), &head).await {
+                Ok((before, _)) if before.records >= wanted.records => head = before,
+                Ok((before, mut records)) => {
+                    records.truncate((wanted.records - before.records) as usize);
+                    return Ok((before, records));
+                }
+                Err(cause) if cause.code == Code::Damaged && merges < MAX_MERGES => {
+                    let anchors = self.coordinator.anchors(Empty {}).await?.anchors;
+                    let latest =
+                        anchors.into_iter().find(|anchor| anchor.chain == chain).and_then(|anchor| anchor.head);
+                    head = latest.filter(|latest| anchored.as_ref() != Some(latest)).ok_or(cause)?;
+                    (anchored, merges) = (Some(head.clone()), merges + 1);
+                }
+                Err(cause) => return Err(cause),
+            }
+        }
     }
 }
 

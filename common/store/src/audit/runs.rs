@@ -88,13 +88,13 @@ fn inflated(deflated: &[u8]) -> Option<Vec<Bytes>> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::objects::LocalObjects;
+    use crate::objects::Store;
 
     /// The forger knows the format, so every checksum is right.
     #[tokio::test]
     async fn a_run_that_was_rewritten_does_not_lead_to_the_anchored_hash() {
         let folder = tempfile::tempdir().unwrap();
-        let objects = LocalObjects::open(folder.path()).unwrap();
+        let objects = Store::in_folder(folder.path()).unwrap();
         let records = |texts: &[&'static str]| texts.iter().copied().map(Bytes::from).collect::<Vec<_>>();
         let first = write(&objects, "c", AuditHead::default(), records(&["a"])).await.unwrap();
         let anchored = write(&objects, "c", first.clone(), records(&["b", "c"])).await.unwrap();

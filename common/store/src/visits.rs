@@ -1,5 +1,6 @@
-//! Which branches this reader's connections are in, so that none is dropped from under one.
+//! Which branches this node's connections are in, so that none is dropped from under one.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -11,9 +12,9 @@ use tokio::time::Instant;
 const PRESENT_FOR: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
-pub(crate) struct Visits(Mutex<Vec<Weak<Visit>>>);
+pub struct Visits(Mutex<Vec<Weak<Visit>>>);
 
-pub(crate) struct Visit {
+pub struct Visit {
     pub branch: BranchId,
     /// `None` for a transaction, which counts until it ends.
     pub seen: Mutex<Option<Instant>>,
@@ -27,10 +28,10 @@ impl Visits {
         visit
     }
 
-    pub fn is_in_use(&self, branch: BranchId) -> bool {
-        let is_present = |visit: Arc<Visit>| {
-            visit.branch == branch && visit.seen.lock().is_none_or(|seen| seen.elapsed() < PRESENT_FOR)
-        };
-        self.0.lock().iter().filter_map(Weak::upgrade).any(is_present)
+    pub fn in_use(&self) -> Vec<u64> {
+        let is_present = |visit: &Arc<Visit>| visit.seen.lock().is_none_or(|seen| seen.elapsed() < PRESENT_FOR);
+        let visits = self.0.lock();
+        let branches = visits.iter().filter_map(Weak::upgrade).filter(is_present).map(|visit| visit.branch.0);
+        BTreeSet::from_iter(branches).into_iter().collect()
     }
 }

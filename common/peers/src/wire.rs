@@ -1,0 +1,176 @@
+//! Calls to other processes. A peer that has gone silent is found by HTTP/2's pings, so a call may take any time.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use axum::http::uri::PathAndQuery;
+use bytes::{Buf, BufMut, Bytes};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
+use hmac::{Hmac, KeyInit, Mac};
+use parking_lot::Mutex;
+use prost::Message;
+use quire_model::{Code, Error, Result, error};
+use quire_proto::{Refusal, Remote, Transport};
+use quire_store::Lease;
+use tonic::client::Grpc;
+use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
+use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
+use tonic::{Request, Status};
+
+pub(crate) const TOKEN: &str = "x-quire-peer";
+pub(crate) const CLUSTER: &str = "x-quire-cluster";
+pub(crate) const WINDOW_BYTES: u32 = 8 << 20;
+
+/// All who wait for a connection share its one attempt.
+type Connecting = Shared<BoxFuture<'static, Result<Channel>>>;
+
+pub struct Wire {
+    /// Stands for the secret, which itself is never sent.
+    pub(crate) token: AsciiMetadataValue,
+    tls: Option<ClientTlsConfig>,
+    lease: Lease,
+    channels: Mutex<HashMap<String, Connecting>>,
+}
+
+impl Wire {
+    pub fn new(secret: &str, tls: Option<ClientTlsConfig>, lease: Lease) -> Result<Self> {
+        let keyed =
+            Hmac::<sha2::Sha256>::new_from_slice(secret.as_bytes()).map_err(|cause| error!(Internal, "{cause}"))?;
+        let token = hex::encode(keyed.chain_update(TOKEN).finalize().into_bytes());
+        let token = token.parse().map_err(|cause| error!(Internal, "{cause}"))?;
+        Ok(Self { token, tls, lease, channels: Mutex::default() })
+    }
+
+    pub(crate) fn to(self: &Arc<Self>, node: &str) -> Remote {
+        Remote(Box::new(Line { wire: self.clone(), node: node.into() }))
+    }
+
+    /// The cluster and its generation, once this node has joined.
+    pub(crate) fn cluster(&self) -> Option<AsciiMetadataValue> {
+        let view = self.lease.view();
+        view.roster.cluster.as_ref().and_then(|cluster| format!("{}/{}", cluster.id, cluster.generation).parse().ok())
+    }
+
+    /// How often a connection is pinged, and how long the answer may take.
+    pub(crate) fn pings(&self) -> (Duration, Duration) {
+        (self.lease.length() / 4, self.lease.length() / 2)
+    }
+
+    fn channel(&self, node: &str) -> Connecting {
+        let mut channels = self.channels.lock();
+        if let Some(known) = channels.get(node) {
+            return known.clone();
+        }
+        let (name, tls, (ping_every, within)) = (node.to_owned(), self.tls.clone(), self.pings());
+        let endpoint = match tls {
+            Some(tls) => Endpoint::from_shared(format!("https://{node}")).and_then(|endpoint| endpoint.tls_config(tls)),
+            None => Endpoint::from_shared(format!("http://{node}")),
+        };
+        let connect = async move {
+            let endpoint = endpoint?.connect_timeout(within).keep_alive_while_idle(true);
+            let endpoint = endpoint.http2_keep_alive_interval(ping_every).keep_alive_timeout(within);
+            endpoint
+                .initial_stream_window_size(WINDOW_BYTES)
+                .initial_connection_window_size(2 * WINDOW_BYTES)
+                .connect()
+                .await
+        };
+        let connecting = connect.map(move |channel| channel.map_err(|cause| unreached(&name, &cause))).boxed().shared();
+        // It goes on if its first caller leaves.
+        tokio::spawn(connecting.clone());
+        channels.entry(node.into()).or_insert(connecting).clone()
+    }
+
+    fn forget(&self, node: &str, failed: &Connecting) {
+        let mut channels = self.channels.lock();
+        if channels.get(node).is_some_and(|known| known.ptr_eq(failed)) {
+            channels.remove(node);
+        }
+    }
+}
+
+fn causes<'a>(
+    error: &'a (dyn std::error::Error + 'static),
+) -> impl Iterator<Item = &'a (dyn std::error::Error + 'static)> {
+    std::iter::successors(Some(error), |error| error.source())
+}
+
+fn unreached(node: &str, cause: &(dyn std::error::Error + 'static)) -> Error {
+    error!(Unavailable, "node {node} cannot be reached: {}", causes(cause).last().unwrap_or(cause))
+}
+
+struct Line {
+    wire: Arc<Wire>,
+    node: String,
+}
+
+#[async_trait]
+impl Transport for Line {
+    async fn call(&self, path: &'static str, request: Bytes) -> Result<Bytes, Refusal> {
+        let Self { wire, node } = self;
+        let (connecting, mut request) = (wire.channel(node), Request::new(request));
+        request.metadata_mut().insert(TOKEN, wire.token.clone());
+        wire.cluster().map(|cluster| request.metadata_mut().insert(CLUSTER, cluster));
+        let called = async {
+            let mut client = Grpc::new(connecting.clone().await?).max_decoding_message_size(usize::MAX);
+            client.ready().await.map_err(|cause| unreached(node, &cause))?;
+            match client.unary(request, PathAndQuery::from_static(path), Raw).await {
+                Ok(reply) => Ok(Ok(reply.into_inner())),
+                Err(status) if !status.details().is_empty() => {
+                    Ok(Err(Refusal::decode(status.details()).unwrap_or_default()))
+                }
+                Err(status) if causes(&status).any(|cause| cause.is::<tonic::ConnectError>()) => {
+                    Err(unreached(node, &status))
+                }
+                Err(status) => Err(Error { code: Code::OutcomeUnknown, ..unreached(node, &status) }),
+            }
+        };
+        called.await.inspect_err(|_| wire.forget(node, &connecting))?
+    }
+}
+
+pub(crate) fn status(refusal: Refusal) -> Status {
+    Status::with_details(tonic::Code::Aborted, "refused", refusal.encode_to_vec().into())
+}
+
+/// Messages stay bytes here: `proto` encodes them.
+#[derive(Clone, Copy)]
+pub(crate) struct Raw;
+
+impl Codec for Raw {
+    type Encode = Bytes;
+    type Decode = Bytes;
+    type Encoder = Self;
+    type Decoder = Self;
+
+    fn encoder(&mut self) -> Self {
+        Self
+    }
+
+    fn decoder(&mut self) -> Self {
+        Self
+    }
+}
+
+impl Encoder for Raw {
+    type Item = Bytes;
+    type Error = Status;
+
+    fn encode(&mut self, message: Bytes, into: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        into.put(message);
+        Ok(())
+    }
+}
+
+impl Decoder for Raw {
+    type Item = Bytes;
+    type Error = Status;
+
+    fn decode(&mut self, from: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
+        Ok(Some(from.copy_to_bytes(from.remaining())))
+    }
+}
