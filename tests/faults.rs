@@ -96,13 +96,18 @@ async fn stored(machine: &Machine, trial: &str) -> Tables {
     tables
 }
 
-fn strike_every_call(fault: Fault) {
+/// With a shared store, the node's WAL is lost too before the tables are read.
+fn strike_every_call(fault: Fault, is_shared: bool) {
     run(async move {
         let mut outcomes = BTreeSet::new();
         for call in 1.. {
             let (machine, trial) = (Machine::new(), format!("{fault:?} at call {call}"));
             machine.state.lock().fault = Some((call, fault));
+            machine.state.lock().is_shared = is_shared;
             let possible = play(&machine).await;
+            if is_shared {
+                machine.lose_folder("wal");
+            }
             let was_struck = machine.state.lock().calls >= call;
             let stored = stored(&machine, &trial).await;
             assert!(possible.contains(&stored), "{trial}: {stored:?} is not among {possible:?}");
@@ -118,17 +123,27 @@ fn strike_every_call(fault: Fault) {
 
 #[test]
 fn no_acknowledged_write_is_lost_to_a_failed_call() {
-    strike_every_call(Fault::Refused);
+    strike_every_call(Fault::Refused, false);
 }
 
 #[test]
 fn no_write_is_doubled_or_lost_with_its_reply() {
-    strike_every_call(Fault::ReplyLost);
+    strike_every_call(Fault::ReplyLost, false);
 }
 
 #[test]
 fn no_acknowledged_write_is_lost_to_a_power_cut() {
-    strike_every_call(Fault::PowerCut);
+    strike_every_call(Fault::PowerCut, false);
+}
+
+#[test]
+fn a_shared_store_alone_has_each_acknowledged_write_after_a_lost_reply() {
+    strike_every_call(Fault::ReplyLost, true);
+}
+
+#[test]
+fn a_shared_store_alone_has_each_acknowledged_write_after_a_power_cut() {
+    strike_every_call(Fault::PowerCut, true);
 }
 
 #[test]

@@ -304,7 +304,7 @@ fn address(text: &str) -> Result<String, &'static str> {
     text.trim().parse().is_ok_and(is_valid).then(|| text.trim().into()).ok_or("expected HOST:PORT")
 }
 
-fn lease(text: &str) -> Result<Duration, &'static str> {
+pub fn lease(text: &str) -> Result<Duration, &'static str> {
     let allowed = Duration::from_secs(1)..=Duration::from_secs(600);
     humantime::parse_duration(text).ok().filter(|lease| allowed.contains(lease)).ok_or("expected a time from 1s to 10m")
 }

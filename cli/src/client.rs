@@ -230,7 +230,9 @@ impl Client {
         let messages = messages.map(|message| message.unwrap_or_else(|_| FlightData::new().with_app_metadata(ABORT)));
         let reply = async { self.flight.do_put(messages).await.map_err(refusal)?.message().await.map_err(refusal) };
         let reply = reply.await.map_err(|cause| match cause.code {
-            Code::Unavailable => error!(OutcomeUnknown, "{}; the write took effect whole or not at all", cause.message),
+            Code::ConnectionLost => {
+                error!(OutcomeUnknown, "{}; the write took effect whole or not at all", cause.message)
+            }
             _ => cause,
         })?;
         Ok(DoPutUpdateResult::decode(reply.unwrap_or_default().app_metadata).map_err(malformed)?.record_count as u64)

@@ -23,6 +23,11 @@ def binary():
     return path.resolve()
 
 
+@pytest.fixture(scope="session")
+def minio():
+    return os.environ.get("MINIO_BIN") or pytest.skip("MINIO_BIN names no MinIO server; see deploy/minio")
+
+
 @pytest.fixture
 def program(binary, tmp_path):
     """The command, in an empty folder and pointed at no node."""

@@ -78,6 +78,9 @@ class Node:
         self.process = None
 
     def start(self):
+        return self.launch().wait_ready()
+
+    def launch(self):
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [self.program.binary, "serve", *self.arguments],
@@ -86,13 +89,16 @@ class Node:
                 stdin=subprocess.DEVNULL,
                 stderr=log,
             )
+        return self
+
+    def wait_ready(self):
         flight, http = wait_for(self._addresses, "the node to start").groups()
         self.url, self.http = f"grpc://{flight}", f"http://{http}"
         return self
 
     def _addresses(self):
         assert self.process.poll() is None, self.log.read_text()
-        return re.search(r"ready flight=(\S+) http=(\S+) ", self.log.read_text())
+        return re.search(r"ready (?:flight=(\S+) )?http=(\S+) ", self.log.read_text())
 
     @property
     def quire(self):

@@ -1,36 +1,43 @@
 //! The benchmark's compiled client. It uses prepared statements, and prints what it measured as JSON.
 
+mod cluster;
 mod repeat;
 
 use std::error::Error;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use clap::{Parser, Subcommand};
+use clap::Parser;
 use futures::TryStreamExt;
 use quire_cli::client::Client;
 use serde_json::{Value, json};
 
 type Outcome<T> = Result<T, Box<dyn Error + Send + Sync>>;
 
-#[derive(Parser)]
-struct Arguments {
+#[derive(clap::Args)]
+struct Server {
     /// grpc://HOST:PORT or postgresql://HOST:PORT/DATABASE
     #[arg(long)]
     url: String,
-    /// The password is QUIRE_PASSWORD
     #[arg(long)]
     user: String,
-    #[command(subcommand)]
-    work: Work,
+    #[arg(long, env = "QUIRE_PASSWORD", hide_env_values = true)]
+    password: String,
 }
 
-#[derive(Subcommand)]
+#[derive(Parser)]
 enum Work {
     /// Runs one statement again and again, from several connections
-    Repeat(repeat::Repeat),
+    Repeat {
+        #[command(flatten)]
+        server: Server,
+        #[command(flatten)]
+        repeat: repeat::Repeat,
+    },
     /// Times the query in a file, and saves its last result as an Arrow stream
     Query {
+        #[command(flatten)]
+        server: Server,
         #[arg(long)]
         file: PathBuf,
         #[arg(long)]
@@ -38,6 +45,8 @@ enum Work {
         #[arg(long)]
         out: PathBuf,
     },
+    /// Starts a cluster, and measures it
+    Cluster(cluster::Measure),
 }
 
 async fn query(mut client: Client, text: &str, runs: usize, out: PathBuf) -> Outcome<Value> {
@@ -57,18 +66,13 @@ async fn query(mut client: Client, text: &str, runs: usize, out: PathBuf) -> Out
 /// One thread, since the client shares its machine with the server that it measures.
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Outcome<()> {
-    let (Arguments { url, user, work }, password) = (Arguments::parse(), std::env::var("QUIRE_PASSWORD")?);
-    let measured = match work {
-        Work::Repeat(repeat) => repeat.run(&url, &user, &password).await?,
-        Work::Query { file, runs, out } => {
-            query(
-                Client::log_in(&url, &Default::default(), &user, &password).await?,
-                &std::fs::read_to_string(file)?,
-                runs,
-                out,
-            )
-            .await?
+    let measured = match Work::parse() {
+        Work::Repeat { server, repeat } => repeat.run(&server.url, &server.user, &server.password).await?,
+        Work::Query { server, file, runs, out } => {
+            let client = Client::log_in(&server.url, &Default::default(), &server.user, &server.password).await?;
+            query(client, &std::fs::read_to_string(file)?, runs, out).await?
         }
+        Work::Cluster(measure) => measure.run().await?,
     };
     println!("{measured}");
     Ok(())

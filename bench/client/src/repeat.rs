@@ -58,6 +58,10 @@ struct Tally {
 }
 
 impl Repeat {
+    pub fn new(statement: &str, clients: i64, seconds: f64, keys: Option<i64>) -> Self {
+        Self { statement: statement.into(), clients, seconds, keys, among: Vec::new(), parameters: None }
+    }
+
     fn is_query(&self) -> bool {
         self.statement.starts_with("SELECT")
     }
@@ -148,14 +152,14 @@ impl Repeat {
         latencies.sort_unstable();
         let percentile = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64();
         Ok(json!({
-                   "calls": latencies.len(),
-                   "count": tallies.iter().map(|tally| tally.count).sum::<u64>(),
-                   "key_sum": tallies.iter().map(|tally| tally.key_sum).sum::<i64>(),
-                   "value_sum": tallies.iter().map(|tally| tally.value_sum).sum::<i64>(),
-                   "answers": Vec::from_iter(tallies.iter().flat_map(|tally| &tally.answers)),
-        "seconds": seconds,
-                   "p50": percentile(50),
-                   "p99": percentile(99),
-               }))
+            "calls": latencies.len(),
+            "count": tallies.iter().map(|tally| tally.count).sum::<u64>(),
+            "key_sum": tallies.iter().map(|tally| tally.key_sum).sum::<i64>(),
+            "value_sum": tallies.iter().map(|tally| tally.value_sum).sum::<i64>(),
+            "answers": Vec::from_iter(tallies.iter().flat_map(|tally| &tally.answers)),
+            "seconds": seconds,
+            "p50": percentile(50),
+            "p99": percentile(99),
+        }))
     }
 }

@@ -78,6 +78,6 @@ class Client:
 
     def _call(self, command: str, *arguments: str) -> str:
         return process.output(
-            [self.setup.client, "--url", self.url, "--user", self.user, command, *arguments],
+            [self.setup.client, command, "--url", self.url, "--user", self.user, *arguments],
             {"QUIRE_PASSWORD": self.password},
         )

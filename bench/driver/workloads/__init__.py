@@ -4,7 +4,20 @@ from collections.abc import Callable
 
 from driver.report import Report
 from driver.setup import Setup
-from driver.workloads import access, counter, growth, history, inserts, load, searches, steady, text, tpch, vectors
+from driver.workloads import (
+    access,
+    cluster,
+    counter,
+    growth,
+    history,
+    inserts,
+    load,
+    searches,
+    steady,
+    text,
+    tpch,
+    vectors,
+)
 
 WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "load": load.run,
@@ -19,4 +32,5 @@ WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "million": vectors.run_million,
     "text": text.run,
     "searches": searches.run,
+    "cluster": cluster.run,
 }

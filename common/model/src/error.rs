@@ -86,6 +86,7 @@ codes! {
     // The caller may try again.
     Conflict = "40001",
     OutcomeUnknown = "40003",
+    ConnectionLost = "08006",
     QueueFull = "53000",
     DiskFull = "53100",
     OutOfMemory = "53200",

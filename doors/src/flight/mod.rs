@@ -88,7 +88,7 @@ fn status(refusal: Error) -> Status {
         Code::Conflict => Grpc::Aborted,
         Code::QueueFull | Code::DiskFull | Code::OutOfMemory => Grpc::ResourceExhausted,
         Code::Cancelled => Grpc::Cancelled,
-        Code::Unavailable => Grpc::Unavailable,
+        Code::Unavailable | Code::ConnectionLost => Grpc::Unavailable,
         Code::OutcomeUnknown => Grpc::Unknown,
         Code::Damaged => Grpc::DataLoss,
         Code::Io | Code::Internal => Grpc::Internal,
@@ -110,7 +110,7 @@ pub fn refusal(cause: impl Into<FlightError>) -> Error {
             let row = status.metadata().get(ROW_HEADER).and_then(|row| row.to_str().ok()?.parse().ok());
             let foreign = || match status.code() {
                 tonic::Code::OutOfRange => error!(Limit, "{}", status.message()),
-                _ => error!(Unavailable, "the connection failed: {}", status.message()),
+                _ => error!(ConnectionLost, "the connection failed: {}", status.message()),
             };
             Error { row, ..Error::from_text(status.message()).unwrap_or_else(foreign) }
         }

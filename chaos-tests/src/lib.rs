@@ -1,0 +1,13 @@
+//! Faults against the built binary: a cluster on loopback, clients that record a history, and checkers of it.
+
+pub mod checks;
+pub mod cluster;
+mod damage;
+pub mod faults;
+pub mod history;
+pub mod network;
+pub mod run;
+pub mod session;
+pub mod store;
+pub mod timeline;
+mod workload;
