@@ -44,6 +44,8 @@ pub enum Scenario {
     IndexerKilled,
     /// The store is slow, fails calls, loses replies, or is gone
     StoreFailing,
+    /// A writer or Raft's leader is cut from the store alone; the others must take its work over meanwhile
+    StoreCut,
     /// Clocks are wrong by up to an hour and jump, and a writer is killed meanwhile
     ClocksSkewed,
     /// Bytes change in a WAL, a segment, side files and a reader's cache folder
@@ -62,12 +64,12 @@ impl Scenario {
     }
 
     /// The errors that a client may see.
-    pub fn tolerated(self) -> Vec<Code> {
+    fn tolerated(self) -> Vec<Code> {
         let passing = [Code::Conflict, Code::OutcomeUnknown, Code::Unavailable, Code::QueueFull];
         match self {
             Self::None | Self::RollingRestart => vec![Code::Conflict],
             Self::ReaderKilled | Self::AllKilled => [&passing[..], &[Code::ConnectionLost]].concat(),
-            Self::BytesDamaged | Self::Mixed => [&passing[..], &[Code::ConnectionLost, Code::Damaged]].concat(),
+            Self::BytesDamaged => [&passing[..], &[Code::ConnectionLost, Code::Damaged]].concat(),
             _ => passing.into(),
         }
     }
@@ -79,6 +81,8 @@ pub(crate) struct Striker<'a> {
     pub random: &'a mut StdRng,
     /// What the round has done so far.
     pub told: Vec<String>,
+    /// The errors that the rounds so far may cause.
+    pub tolerated: Vec<Code>,
 }
 
 impl Striker<'_> {
@@ -93,11 +97,15 @@ impl Striker<'_> {
                 Scenario::value_variants().iter().filter(|one| ![Scenario::None, Scenario::Mixed].contains(one));
             scenario = Vec::from_iter(single.copied()).choose(self.random).copied().unwrap_or(Scenario::None);
             match self.random.random_range(0..4) {
-                0 => self.upset_store(0..3),
+                0 => {
+                    self.tolerated.extend(Scenario::StoreFailing.tolerated());
+                    self.upset_store(0..3);
+                }
                 1 => self.skew_clocks()?,
                 _ => {}
             }
         }
+        self.tolerated.extend(scenario.tolerated());
         self.strike(scenario).await?;
         self.cluster.heal()
     }
@@ -201,6 +209,16 @@ impl Striker<'_> {
                 self.hold(0.5..1.5).await;
                 self.upset_store(0..5);
                 leases = 0.5..3.5;
+            }
+            Scenario::StoreCut => {
+                self.cut(if coin { writer } else { self.cluster.leader().await? }, &[STORE], (true, true));
+                let (mut caller, patience) =
+                    (self.workload.caller(0, "root", branch), self.cluster.door(reader).patience());
+                for _ in 0..2 {
+                    eventually(2 * patience, async || caller.append(false).await.and(caller.upkeep("FLUSH").await))
+                        .await?;
+                    self.hold(0.2..0.5).await;
+                }
             }
             Scenario::ClocksSkewed => {
                 for _ in 0..3 {

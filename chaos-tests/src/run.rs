@@ -15,8 +15,16 @@ use crate::workload::Workload;
 pub async fn run(plan: Plan, scenario: Scenario, seed: u64, duration: Duration) -> Result<History> {
     let (mut cluster, mut random) = (Cluster::start(plan).await?, StdRng::seed_from_u64(seed));
     let workload = Workload::prepare(READERS.map(|reader| cluster.door(reader)).collect()).await?;
-    let (mut striker, mut faults) =
-        (Striker { cluster: &mut cluster, workload: &workload, random: &mut random, told: Vec::new() }, Vec::new());
+    let (mut striker, mut faults) = (
+        Striker {
+            cluster: &mut cluster,
+            workload: &workload,
+            random: &mut random,
+            told: Vec::new(),
+            tolerated: Vec::new(),
+        },
+        Vec::new(),
+    );
     let rounds = async {
         let _stop = workload.stop.clone().drop_guard();
         striker.hold(0.5..1.0).await;
@@ -33,6 +41,7 @@ pub async fn run(plan: Plan, scenario: Scenario, seed: u64, duration: Duration) 
         }
     };
     let ((), struck) = futures::join!(workload.run(seed), rounds);
+    let tolerated = striker.tolerated;
     let ending = async {
         struck?;
         let stored = workload.finish(&mut random).await;
@@ -40,5 +49,5 @@ pub async fn run(plan: Plan, scenario: Scenario, seed: u64, duration: Duration) 
     };
     let ending = ending.await;
     cluster.stop().await;
-    Ok(History { events: workload.events.take(), faults, tolerated: scenario.tolerated(), ending })
+    Ok(History { events: workload.events.take(), faults, tolerated, ending })
 }

@@ -217,7 +217,7 @@ impl Caller<'_> {
         outcome
     }
 
-    async fn append(&mut self, has_key: bool) -> Result<()> {
+    pub async fn append(&mut self, has_key: bool) -> Result<()> {
         let (began, id) = (self.all.now(), self.new_id());
         let reply = match has_key {
             true => self.write_once(&id.to_string(), &insert(id), 3).await,
@@ -293,7 +293,7 @@ impl Caller<'_> {
     /// Asks one question as of one time, with and without the form that an index serves.
     async fn search(&mut self, kind: usize, random: &mut StdRng) -> Result<()> {
         let (began, id) = (self.all.now(), random.random_range(0..=self.all.last_id.get()));
-        let (word, distance) = (id % WORDS, format!("vector::euclidean_distance(place, [{id}.25, 0])"));
+        let (word, distance) = (id % WORDS, format!("vector::euclidean(place, [{id}.25, 0])"));
         let (query, plain) = match kind {
             0 => (format!("WHERE id = {id}"), format!("WHERE abs(id) = {id}")),
             1 => (
