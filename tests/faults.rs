@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use quire_model::Code;
 
 use crate::machine::{Fault, Machine};
-use crate::node::{Running, run, tiny_limits};
+use crate::node::{Running, run, seed, tiny_limits};
 
 /// What the tables hold: `None` if there is no such table.
 type Tables = [Option<Vec<i64>>; 3];
@@ -96,11 +96,12 @@ async fn stored(machine: &Machine, trial: &str) -> Tables {
     tables
 }
 
-/// With a shared store, the node's WAL is lost too before the tables are read.
+/// With a shared store, the node's WAL is lost too before the tables are read. There a node waits out each fault, so
+/// the seed picks one call in five.
 fn strike_every_call(fault: Fault, is_shared: bool) {
     run(async move {
-        let mut outcomes = BTreeSet::new();
-        for call in 1.. {
+        let (mut outcomes, stride) = (BTreeSet::new(), if is_shared { 5 } else { 1 });
+        for call in (1 + seed() % stride..).step_by(stride as usize) {
             let (machine, trial) = (Machine::new(), format!("{fault:?} at call {call}"));
             machine.state.lock().fault = Some((call, fault));
             machine.state.lock().is_shared = is_shared;

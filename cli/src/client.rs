@@ -12,7 +12,8 @@ use arrow_flight::sql::client::{FlightSqlServiceClient, PreparedStatement};
 use arrow_flight::sql::{
     CommandGetTables, CommandPreparedStatementUpdate, CommandStatementIngest, DoPutUpdateResult, ProstMessageExt,
 };
-use arrow_flight::{FlightData, FlightDescriptor, FlightInfo};
+use arrow_flight::{FlightData, FlightDescriptor, FlightInfo, HandshakeRequest};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use prost::Message;
 use quire_doors::Port;
@@ -30,6 +31,7 @@ use crate::node::Node;
 use crate::parts::{DEFAULT_LEASE, Parts};
 
 const DEFAULT_ADDRESS: &str = "127.0.0.1:8815";
+const AUTHORIZATION: &str = "authorization";
 const PROGRAM: &str = concat!("quire/", env!("CARGO_PKG_VERSION"));
 
 pub struct Client {
@@ -73,7 +75,13 @@ impl Client {
 
     pub async fn log_in(url: &str, tls: &TlsFiles, user: &str, password: &str) -> Result<Self> {
         let mut client = Self::reach(url, tls).await?;
-        client.flight.handshake(user, password).await.map_err(refusal)?;
+        // The handshake of `arrow-flight` turns a refusal into text, and so loses its code.
+        let mut request = tonic::Request::new(stream::iter([HandshakeRequest::default()]));
+        let pair = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
+        request.metadata_mut().insert(AUTHORIZATION, pair.parse().map_err(|cause| error!(Internal, "{cause}"))?);
+        let reply = client.flight.inner_mut().handshake(request).await.map_err(refusal)?;
+        let token = reply.metadata().get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
+        client.flight.set_token(token.ok_or_else(|| error!(Protocol, "the server's handshake gave no token"))?.into());
         Ok(client)
     }
 

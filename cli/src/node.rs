@@ -81,8 +81,9 @@ impl Node {
         let Parts { roles, is_shared, objects, clock, limits, .. } = parts;
         if roles.contains(&Role::Writer) {
             let (coordinator, lease, files, clock) = (peers.clone(), lease.clone(), files.clone(), clock.clone());
-            let (disk, failure) = (parts.wal, Default::default());
-            let context = quire_writer::Context { coordinator, lease, is_shared, disk, files, clock, limits, failure };
+            let (disk, (failure, give_ups)) = (parts.wal, Default::default());
+            let context =
+                quire_writer::Context { coordinator, lease, is_shared, disk, files, clock, limits, failure, give_ups };
             peers.own.writer.fill(self.writer.insert(Writer::start(context)).clone());
         }
         if roles.contains(&Role::Indexer) {
@@ -103,10 +104,8 @@ impl Node {
         }
         lease.serve(true);
         self.unless_failed(lease.when(|view| serves(view, lease.node()))).await?;
-        if let Some(reader) = &self.reader
-            && let Err(cause) = reader.drop_abandoned().await
-        {
-            tracing::warn!(%cause, "a table that a crash left without a name stays for now");
+        if let Some(reader) = &self.reader {
+            reader.drop_abandoned().await;
         }
         if let (Some(writer), Some(indexer), false) = (&self.writer, &self.indexer, self.has_peers) {
             writer.recovered().await?;

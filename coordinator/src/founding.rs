@@ -56,7 +56,7 @@ impl Coordinator {
         Ok(())
     }
 
-    async fn greet_at(&self, name: &str) -> Result<Greeting> {
+    pub(crate) async fn greet_at(&self, name: &str) -> Result<Greeting> {
         if name == self.context.node {
             return Ok(quire_proto::Voter::greet(self, Empty {}).await?);
         }

@@ -26,6 +26,8 @@ struct Term {
     number: u64,
     /// When every lease of an earlier leader has lapsed.
     inherited: Instant,
+    /// Definitions up to this one may have returned under an earlier leader.
+    inherited_version: u64,
     by_session: HashMap<u64, Grant>,
 }
 
@@ -43,8 +45,8 @@ impl Grants {
         self.0.borrow().as_ref().is_some_and(|known| known.number >= term)
     }
 
-    pub fn start(&self, number: u64, lease: Duration) {
-        let term = Term { number, inherited: Instant::now() + lease, by_session: HashMap::new() };
+    pub fn start(&self, number: u64, lease: Duration, inherited_version: u64) {
+        let term = Term { number, inherited: Instant::now() + lease, inherited_version, by_session: HashMap::new() };
         self.0.send_modify(|known| *known = known.take().filter(|known| known.number >= number).or(Some(term)));
     }
 
@@ -60,6 +62,10 @@ impl Grants {
             grant.applied != applied
         });
         outcome
+    }
+
+    fn inherited_version(&self) -> u64 {
+        self.0.borrow().as_ref().map_or(u64::MAX, |term| term.inherited_version)
     }
 
     fn applied(&self, session: u64) -> u64 {
@@ -88,8 +94,10 @@ impl Coordinator {
             request.roster != Some(state.placing.roster.version)
                 || (request.catalog != Some(state.version()) && is_stored(state))
         };
+        let inherited = self.grants.inherited_version();
         let can_serve = |state: &State| {
-            self.archive.version().is_some_and(|stored| request.catalog >= Some(stored)) || is_stored(state)
+            self.archive.version().is_some_and(|stored| request.catalog >= Some(stored.max(inherited)))
+                || is_stored(state)
         };
         if !request.was_unanswered {
             let _ = timeout(lease / 10, self.until(|state| has_news(state) && can_serve(state))).await;

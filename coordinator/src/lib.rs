@@ -15,6 +15,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod voters;
+mod watching;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +25,6 @@ use prost::Message;
 use quire_model::{Clock, Code, Error, Result, error, refuse};
 use quire_proto::command::Kind;
 use quire_proto::{Command, Placement};
-use quire_store::claims;
 use quire_store::disk::Disk;
 use quire_store::objects::Objects;
 use tokio::sync::{Mutex, SetOnce};
@@ -37,6 +37,7 @@ use crate::log::Log;
 use crate::machine::Machine;
 use crate::network::{Dial, Network};
 use crate::raft_types::Types;
+use crate::watching::Sight;
 
 /// All that a coordinator reaches outside itself.
 pub struct Context {
@@ -69,6 +70,7 @@ pub struct Coordinator {
     machine: Machine,
     grants: Grants,
     archive: Archive,
+    sight: Sight,
     /// One proposal at a time, so that the log space set aside for it is still there when Raft appends it.
     proposing: Mutex<()>,
     /// One change of voters at a time.
@@ -102,8 +104,9 @@ impl Coordinator {
         let config = Arc::new(config.validate().map_err(stopped)?);
         let raft = Raft::new(raft_id, config, network, log.clone(), machine.clone()).await.map_err(stopped)?;
         let archive = Archive::new(context.is_shared.then(|| context.objects.clone()));
-        let (grants, proposing, changing, failure, stop) = Default::default();
-        let this = Self { context, raft_id, raft, log, machine, grants, archive, proposing, changing, failure, stop };
+        let (grants, sight, proposing, changing, failure, stop) = Default::default();
+        let this =
+            Self { context, raft_id, raft, log, machine, grants, archive, sight, proposing, changing, failure, stop };
         let this = Arc::new(this);
         if let Err(cause) = this.prepare().await {
             this.stop().await;
@@ -178,15 +181,11 @@ impl Coordinator {
                 machine.read(|state| state.cluster().is_some() && !self.archive.has_version(state.version()));
             if is_behind { self.archive.cover(machine).await } else { Ok(()) }
         };
-        let check_fence = || async {
-            let Some(cluster) = machine.read(|state| state.cluster().cloned()) else { return Ok(()) };
-            claims::check_unfenced(self.context.objects.as_ref(), &cluster).await
-        };
         tokio::try_join!(
             self.while_leading(*has_peers, *lease / 20, establish),
             self.while_leading(*has_peers, *lease / 10, || self.mend_voters()),
             self.while_leading(*is_shared, *lease / 50, archive),
-            self.while_leading(*is_shared, *lease / 2, check_fence),
+            self.watch_store(),
         )
         .map(drop)
     }
@@ -213,8 +212,8 @@ impl Coordinator {
     pub async fn failed(&self) -> Error {
         let mut metrics = self.raft.metrics();
         let fault = async {
-            let state = metrics.wait_for(|now| now.running_state.is_err()).await.map(|now| now.running_state.clone());
-            state.map_or_else(stopped, |state| state.map_or_else(stopped, |()| stopped("no cause")))
+            let now = metrics.wait_for(|now| now.running_state.is_err()).await;
+            now.map_or_else(stopped, |now| now.running_state.as_ref().map_or_else(stopped, |()| stopped("no cause")))
         };
         tokio::select! { cause = fault => cause, cause = self.failure.wait() => cause.clone() }
     }
@@ -233,6 +232,10 @@ impl Coordinator {
     /// Returns this node's term, once a quorum has said that it leads, and it has applied all that was committed.
     async fn confirm_term(&self) -> Result<u64> {
         let node = &self.context.node;
+        // A confirmation is a heartbeat too.
+        if self.sight.stands_aside() {
+            refuse!(Unavailable, "{node} cannot reach the object store");
+        }
         let confirm = async {
             let read = self.raft.ensure_linearizable().await.map_err(|cause| match cause.forward_to_leader() {
                 Some(_) => error!(Unavailable, "{node} does not lead"),
@@ -242,7 +245,7 @@ impl Coordinator {
             if !self.grants.knows(term) {
                 // A leader that restarts goes on in its term, and may have expulsions in its log that are yet to commit.
                 self.raft.wait(None).applied_index_at_least(self.log.last_index(), "the log").await.map_err(stopped)?;
-                self.grants.start(term, self.context.lease);
+                self.grants.start(term, self.context.lease, self.machine.read(|state| state.version()));
             }
             Ok(term)
         };

@@ -124,7 +124,12 @@ impl Coordinator {
 #[async_trait]
 impl Voter for Coordinator {
     async fn greet(&self, _: Empty) -> Result<Greeting, Refusal> {
-        Ok(Greeting { name: self.context.node.clone(), raft_id: self.raft_id, is_formed: !self.log.is_empty() })
+        Ok(Greeting {
+            name: self.context.node.clone(),
+            raft_id: self.raft_id,
+            is_formed: !self.log.is_empty(),
+            reaches_store: self.sight.reaches_store(),
+        })
     }
 
     async fn append(&self, request: AppendRequest) -> Result<AppendReply, Refusal> {

@@ -81,9 +81,14 @@ impl Placing {
         self.roster.version += 1;
     }
 
-    pub fn release(&mut self, ReleaseRequest { branch, assignment, promised }: ReleaseRequest) {
+    pub fn release(&mut self, ReleaseRequest { branch, assignment, promised, gives_up }: ReleaseRequest) {
         if let Some(held) = self.roster.assignments.get(&branch).filter(|held| held.number == assignment).cloned() {
             self.take_away(branch, Some(promised));
+            let writers = self.roster.serving(Role::Writer).map(|member| &member.name);
+            if let Some(next) = writers.min_by_key(|name| (**name <= held.writer, *name)).filter(|_| gives_up).cloned()
+            {
+                self.roster.assignments.insert(branch, Assignment { writer: next, number: self.roster.version + 1 });
+            }
             self.assign(Some(&held.writer));
         }
     }
@@ -167,6 +172,19 @@ mod tests {
         let member =
             Member { name: name.into(), start, roles: vec![Role::Writer.into()], serves: true, ..Member::default() };
         placing.admit(Admission { member: Some(member), horizon: 77, supersedes: false })
+    }
+
+    #[test]
+    fn a_branch_that_is_given_up_reaches_every_writer() {
+        let mut placing = Placing::default();
+        ["a", "b", "c"].into_iter().for_each(|name| admit(&mut placing, name, 1).unwrap());
+        placing.add_branch(1, None);
+        let writers = [(); 4].map(|()| {
+            let Assignment { writer, number } = placing.roster.assignments[&1].clone();
+            placing.release(ReleaseRequest { branch: 1, assignment: number, promised: 0, gives_up: true });
+            writer
+        });
+        assert_eq!(writers, ["a", "b", "c", "a"]);
     }
 
     #[test]

@@ -6,9 +6,9 @@ use std::collections::HashSet;
 use futures::future::{join_all, try_join_all};
 use quire_model::{BranchId, Code, Result};
 use quire_proto::{Empty, HoldingsReply, HoldingsRequest, Role, Roster};
-use quire_store::layout;
 use quire_store::objects::Listed;
 use quire_store::shared_wal::{self, Place};
+use quire_store::{claims, layout};
 
 use crate::Indexer;
 
@@ -59,8 +59,10 @@ impl Indexer {
             // came to refer to the file is in its branch by now, and the refresh pins it for the second.
             let objects = self.files.objects.as_ref();
             let mut listed = objects.list(layout::BRANCHES).await?;
-            if view.roster.cluster.as_ref().is_some_and(|cluster| cluster.is_shared) {
+            if let Some(cluster) = view.roster.cluster.as_ref().filter(|cluster| cluster.is_shared) {
                 listed.extend(objects.list(shared_wal::FOLDER).await?);
+                // So nothing that is listed was written by a cluster that has taken the store over.
+                claims::check_unfenced(objects, cluster).await?;
             }
             let first = self.holdings(&view.roster, true).await?;
             let manifests = self.branches.refresh(branches()).await?;

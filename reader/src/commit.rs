@@ -130,5 +130,5 @@ impl Call<'_> {
 
 fn turn_for(request: &CommitRequest) -> TakeTurnRequest {
     let tables = request.read.iter().chain(&request.written).map(|footprint| footprint.table);
-    TakeTurnRequest { branch: request.branch, tables: tables.collect() }
+    TakeTurnRequest { branch: request.branch, tables: tables.collect(), is_for_definition: false }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures::future::join_all;
 use quire_model::catalog::{Level, ROOT, UNNAMED};
 use quire_model::names::shown;
-use quire_model::{BranchId, Code, Result, refuse};
+use quire_model::{BranchId, Code, Error, Result, refuse};
 use quire_proto::entry::Kind;
 use quire_proto::{Empty, HoldingsRequest, Member, Role, SyncRequest, TakeTurnRequest};
 use quire_query::Scope;
@@ -72,7 +72,10 @@ impl Call<'_> {
         let (catalog, writer) = (self.reader.catalog(), self.reader.writer());
         let Ok(branch) = catalog.locate(&self.settings.location, Level::Branch) else { return Ok(None) };
         let turn = match table.and_then(|name| catalog.find(BranchId(branch), name)) {
-            Some(table) => Some(HeldTurn::take(writer, TakeTurnRequest { branch, tables: vec![table.id().0] }).await?),
+            Some(table) => Some(
+                HeldTurn::take(writer, TakeTurnRequest { branch, tables: vec![table.id().0], is_for_definition: true })
+                    .await?,
+            ),
             None => None,
         };
         writer.sync(SyncRequest { branch, through: None }).await?;
@@ -116,11 +119,14 @@ impl Call<'_> {
         self.trail.begin_effect()?;
         // On a task of its own, so that the turn lasts until the definition is made even if the caller leaves.
         let made = tokio::spawn(async move {
-            let (_turn, defining) = (turn, coordinator.define(definition));
-            match &files {
+            let defining = coordinator.define(definition);
+            let outcome = match &files {
                 Some(staging) => staging.offer(defining).await,
-                None => Ok(defining.await?),
-            }
+                None => defining.await.map_err(Error::from),
+            };
+            let is_in_doubt = outcome.as_ref().is_err_and(|refusal| refusal.code == Code::OutcomeUnknown);
+            turn.filter(|_| is_in_doubt).into_iter().for_each(HeldTurn::let_lapse);
+            outcome
         });
         match made.await.map_err(std::io::Error::from)? {
             Err(lost) if lost.code == Code::Conflict => {
@@ -139,16 +145,28 @@ impl Call<'_> {
 }
 
 impl Reader {
-    /// Drops the tables that a crash has left without a name.
-    pub async fn drop_abandoned(&self) -> Result<()> {
-        let (_alone, view) = (self.defining.lock().await, self.lease.view());
-        let drop = Vec::from_iter(view.catalog.unnamed.iter().filter(|entry| view.is_abandoned(entry)).cloned());
-        if !drop.is_empty() {
-            let (based_on, principal, time) = (view.catalog.version, ROOT.into(), self.engine.clock.now().0);
-            self.coordinator
-                .define(quire_proto::Definition { based_on, drop, principal, time, ..Default::default() })
-                .await?;
+    /// Drops the tables that a crash or a refusal has left without a name, once this reader defines nothing else.
+    pub fn drop_abandoned(&self) -> impl Future<Output = ()> + use<> {
+        let (defining, lease) = (self.defining.clone(), self.lease.clone());
+        let (coordinator, clock) = (self.coordinator.clone(), self.engine.clock.clone());
+        let attempt = async move || {
+            let (_alone, view) = (defining.lock().await, lease.view());
+            let drop = Vec::from_iter(view.catalog.unnamed.iter().filter(|entry| view.is_abandoned(entry)).cloned());
+            if !drop.is_empty() {
+                let (based_on, principal, time) = (view.catalog.version, ROOT.into(), clock.now().0);
+                let definition = quire_proto::Definition { based_on, drop, principal, time, ..Default::default() };
+                coordinator.define(definition).await?;
+            }
+            Result::<()>::Ok(())
+        };
+        async move {
+            for tries_left in (0..MAX_TRIES).rev() {
+                match attempt.clone()().await {
+                    Ok(()) => return,
+                    Err(cause) if tries_left == 0 => tracing::warn!(%cause, "a table without a name stays for now"),
+                    Err(_) => {}
+                }
+            }
         }
-        Ok(())
     }
 }

@@ -112,6 +112,8 @@ impl Call<'_> {
                 put,
             ))
         };
+        // It waits for `alone`, and so runs however this ends.
+        tokio::spawn(self.reader.drop_abandoned());
         let catalog = self.define_by(unnamed).await?.catalog;
         let id = TableId(catalog.next_id);
         let mut settled = prepared.give_table(settled, id, catalog.version + 1);

@@ -47,7 +47,7 @@ pub struct Reader {
     defaults: Settings,
     logins: Logins,
     /// This reader's definitions go one at a time, so that they do not lose to each other.
-    defining: tokio::sync::Mutex<()>,
+    defining: Arc<tokio::sync::Mutex<()>>,
 }
 
 pub struct Request {
@@ -130,8 +130,13 @@ impl Reader {
         &self.branches.writer
     }
 
-    pub fn catalog(&self) -> Arc<Catalog> {
+    fn catalog(&self) -> Arc<Catalog> {
         self.lease.catalog()
+    }
+
+    /// It has every definition that has returned.
+    pub async fn latest_catalog(&self) -> Result<Arc<Catalog>> {
+        Ok(self.lease.held().await?.catalog.clone())
     }
 
     pub fn parse(&self, text: &str) -> Result<Arc<Parsed>> {
@@ -176,8 +181,12 @@ impl Reader {
             call.trail.begin().inspect_err(fail)?;
             let identity = connection.identity.clone();
             let batches = call.interrupt.clone().guard_rows(outcome.rows.batches);
-            let batches = batches.map(move |batch| {
-                identity.check(&lease.catalog()).and(batch).map_err(|refusal| unless_unpinned(&lease, session, refusal))
+            let batches = batches.then(move |batch| {
+                let (identity, lease) = (identity.clone(), lease.clone());
+                async move {
+                    let batch = identity.check(&lease.held().await?.catalog).and(batch);
+                    batch.map_err(|refusal| unless_unpinned(&lease, session, refusal))
+                }
             });
             outcome.rows.batches = call.trail.clone().follow_rows(batches.boxed());
         } else {

@@ -5,23 +5,34 @@ use std::time::Duration;
 
 use quire_model::Result;
 use quire_proto::{TakeTurnRequest, Turn, Writer};
+use tokio::task::AbortHandle;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 pub(crate) struct HeldTurn {
     pub turn: Turn,
-    _ends: DropGuard,
+    keeping: AbortHandle,
+    ends: DropGuard,
 }
 
 impl HeldTurn {
     pub async fn take(writer: &Arc<dyn Writer>, request: TakeTurnRequest) -> Result<Self> {
         let (turn, writer, ended) = (writer.take_turn(request).await?, writer.clone(), CancellationToken::new());
-        let held = Self { turn, _ends: ended.clone().drop_guard() };
-        tokio::spawn(async move {
+        let ends = ended.clone().drop_guard();
+        let keeping = tokio::spawn(async move {
             let wait = || ended.run_until_cancelled(tokio::time::sleep(Duration::from_millis(turn.lease_ms / 4)));
-            while wait().await.is_some() && writer.renew_turn(turn).await.is_ok() {}
+            while wait().await.is_some() {
+                if writer.renew_turn(turn).await.is_err() {
+                    return;
+                }
+            }
             // If this is lost, the turn lapses.
             let _ = writer.end_turn(turn).await;
         });
-        Ok(held)
+        Ok(Self { turn, keeping: keeping.abort_handle(), ends })
+    }
+
+    pub fn let_lapse(self) {
+        self.ends.disarm();
+        self.keeping.abort();
     }
 }

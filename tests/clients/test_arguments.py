@@ -42,7 +42,7 @@ def test_a_bad_configuration_is_wrong_use(program, text, named):
         "serve --tls-cert=cert.pem",
         "serve --tls-ca=ca.pem",
         "serve --oidc-issuer=https://issuer.example",
-        "serve --lease=1s",
+        "serve --lease=1ms",
         "sql --url=grpc://127.0.0.1:1 --tls-ca=ca.pem",
         "sql --format=xml",
         "sql -c FLUSH -f script.sql",

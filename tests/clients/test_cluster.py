@@ -5,7 +5,9 @@ import re
 import shutil
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
 import pytest
 
 from client import Client, refused
@@ -70,7 +72,7 @@ def test_a_store_that_ignores_create_only_put_is_refused(program):
 
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
-            self.answer(b"<DeleteResult></DeleteResult>")
+            self.answer(b"<DeleteResult><Deleted><Key>probe</Key></Deleted></DeleteResult>")
 
     with http.server.HTTPServer(("127.0.0.1", 0), Careless) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -181,3 +183,42 @@ def test_peers_speak_tls_when_it_is_set(program):
         reader.quire("sql", "-c", FILL)
         wait_for(lambda: "cannot renew" in plain.log.read_text(), "the plain node to fail")
         assert keys(reader) == [1, 2] and plain.name not in named(reader, "true")
+
+
+def test_a_table_that_one_reader_replaces_is_whole_and_current_on_another(cluster):
+    [first] = cluster.start()
+    second = cluster.node("reader").start()
+    acknowledged = [0]
+    with Client(first.url) as writing, Client(second.url) as reading, ThreadPoolExecutor() as pool:
+
+        def replace(n):
+            writing.ingest("t", pa.table({"n": 3 * [n]}), "replace")
+
+        def write():
+            for n in range(1, 20):
+                replace(n)
+                acknowledged.append(n)
+                writing.run("FLUSH")
+
+        replace(0)
+        written = pool.submit(write)
+        while not written.done():
+            least = acknowledged[-1]
+            [(count, n)] = reading.rows("SELECT count(*), min(n) FROM t")
+            assert count == 3 and n >= least
+        written.result()
+
+
+def test_a_unique_index_whose_outcome_is_unknown_lets_no_duplicate_in(cluster):
+    [node] = cluster.start()
+    node.quire("sql", "-c", "DEFINE TABLE t (n int); INSERT INTO t VALUES (1)")
+    # The definition is then made, but cannot be stored, and so is given to no node.
+    catalog = cluster.folder / "store/catalog"
+    away = catalog.rename(catalog.with_name("away"))
+    catalog.touch()
+    assert "[40003]" in node.quire.refusal("sql", "-c", "DEFINE INDEX one ON t FIELDS n UNIQUE")
+    node.quire.refusal("sql", "-c", "INSERT INTO t VALUES (1)")
+    catalog.unlink()
+    away.rename(catalog)
+    wait_for(lambda: "[23505]" in node.quire.refusal("sql", "-c", "INSERT INTO t VALUES (1)"), "the index")
+    assert node.quire.records("SELECT n FROM t") == [{"n": 1}]

@@ -71,3 +71,8 @@ def test_the_demo_runs_the_tour_and_leaves_no_files(program):
     printed = program.having(TMPDIR=program.folder)("demo")
     assert "DEFINE TABLE" in printed and "via key" in printed
     assert list(program.folder.iterdir()) == []
+
+
+def test_a_refused_login_starts_with_its_own_code(quire):
+    assert "08P01" not in (message := quire.having(QUIRE_PASSWORD="wrong").refusal("sql", "-c", "SELECT 1"))
+    assert "[28P01]" in message

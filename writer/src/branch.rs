@@ -38,7 +38,7 @@ pub struct Branch {
     log: mpsc::Sender<Message>,
     queue: Arc<Semaphore>,
     /// Whoever waits for a turn has a queue of its own, so that it keeps no other table's commit out.
-    pub turn_queue: Arc<Semaphore>,
+    turn_queue: Arc<Semaphore>,
     queue_places: usize,
     flusher: Arc<Flusher>,
     pub closed: CancellationToken,
@@ -117,7 +117,7 @@ impl Branch {
         }))
     }
 
-    pub fn place_in(&self, queue: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit> {
+    fn place_in(&self, queue: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit> {
         let places = bytes.div_ceil(PLACE_BYTES).clamp(1, self.queue_places);
         let place = queue.clone().try_acquire_many_owned(places as u32);
         place.map_err(|_| error!(QueueFull, "the writer's queue is full; try again"))
@@ -155,7 +155,7 @@ impl Branch {
                 let _waiting = self.place_in(&self.turn_queue, bytes)?;
                 let patience = request.patience_ms.map_or(Duration::MAX, Duration::from_millis);
                 let late = |_| error!(Cancelled, "the statement ran past its statement_timeout");
-                tokio::time::timeout(patience, pass).await.map_err(late)??
+                self.unless_closed(tokio::time::timeout(patience, pass)).await?.map_err(late)??
             }
         };
         let place = self.place_in(&self.queue, bytes)?;
@@ -163,6 +163,16 @@ impl Branch {
         let _ = self.log.send(Message::Commit(Box::new(request), Waiter { reply, _held: (place, pass, pinned) }));
         // The log thread answers every commit that it has stamped.
         replied.await.unwrap_or_else(|_| Err(error!(Unavailable, "the writer has stopped")))
+    }
+
+    pub async fn take_turn(&self, tables: Vec<u64>, is_for_definition: bool) -> Result<u64> {
+        let (_place, log) = (self.place_in(&self.turn_queue, 0)?, is_for_definition.then(|| self.log.clone()));
+        self.unless_closed(self.turns.take(tables, move || drop(log.map(|log| log.send(Message::Close))))).await
+    }
+
+    /// Nobody can end a turn of a closed epoch, so a wait for one would last until it lapses.
+    async fn unless_closed<T>(&self, wait: impl Future<Output = T>) -> Result<T> {
+        self.closed.run_until_cancelled(wait).await.ok_or_else(|| error!(Unavailable, "the writer has stopped"))
     }
 
     pub async fn sync(&self, through: Option<Timestamp>) -> Result<()> {

@@ -78,6 +78,8 @@ pub struct Context {
     pub limits: Limits,
     /// Set when a write to the node's own disk has failed.
     pub failure: SetOnce<Error>,
+    /// How often in a row this node has given up on each branch for its damage.
+    pub give_ups: Mutex<HashMap<BranchId, u32>>,
 }
 
 impl Context {
@@ -201,8 +203,9 @@ impl quire_proto::Writer for Writer {
         let branch = self.branch(request.branch).await?;
         let reply = branch.tail.lock().head(&request, self.context.now())?;
         // Only now: the process may have been paused at any point before.
-        branch.title.check(&self.context.lease.view())?;
-        Ok(reply)
+        let view = self.context.lease.view();
+        branch.title.check(&view)?;
+        Ok(HeadReply { catalog_version: view.catalog.version, ..reply })
     }
 
     async fn commit(&self, request: CommitRequest) -> Result<CommitReply, Refusal> {
@@ -245,8 +248,7 @@ impl quire_proto::Writer for Writer {
 
     async fn take_turn(&self, request: TakeTurnRequest) -> Result<Turn, Refusal> {
         let branch = self.branch(request.branch).await?;
-        let _place = branch.place_in(&branch.turn_queue, 0)?;
-        let id = branch.turns.take(request.tables).await;
+        let id = branch.take_turn(request.tables, request.is_for_definition).await?;
         let lease_ms = self.context.limits.turn_lease.as_millis() as u64;
         Ok(Turn { branch: request.branch, id, lease_ms, epoch: branch.title.epoch.0 })
     }

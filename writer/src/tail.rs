@@ -93,6 +93,7 @@ impl Tail {
             commits,
             durable: self.durable.commit.0,
             durable_time: self.durable.time.0,
+            ..HeadReply::default()
         })
     }
 

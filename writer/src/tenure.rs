@@ -5,13 +5,16 @@ use std::sync::atomic::{AtomicI64, AtomicU64, Ordering};
 
 use quire_model::{BranchId, Code, Epoch, Result, Timestamp, error, refuse};
 use quire_proto::{ReleaseRequest, Role};
-use quire_store::View;
+use quire_store::{View, claims};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::branch::Branch;
 use crate::{Context, recovery};
+
+/// A branch that no writer can open goes from one to the next ever more slowly, down to once in this many leases.
+const MOST_PATIENCE: u32 = 1024;
 
 pub struct Tenure {
     pub id: BranchId,
@@ -49,6 +52,16 @@ impl Title {
     }
 }
 
+/// Or else a writer that cannot reach the store would be given branches again, for having none.
+async fn stand_aside(context: Arc<Context>) {
+    let is_cut_off = async {
+        while claims::check_create_only(context.files.objects.as_ref()).await.is_err() {
+            sleep(context.lease.length() / 5).await;
+        }
+    };
+    context.lease.stand_aside(is_cut_off).await;
+}
+
 impl Tenure {
     pub fn start(id: BranchId, assignment: u64, context: Arc<Context>, earlier: Option<Arc<Self>>) -> Arc<Self> {
         let ((open, ending, ended), sequence) = (Default::default(), Arc::new(AtomicU64::new(1)));
@@ -63,7 +76,8 @@ impl Tenure {
             let gives_up = keeping.keep().await;
             keeping.open.send_replace(Some(Err(error!(Unavailable, "the writer has stopped"))));
             if gives_up {
-                keeping.release().await;
+                tokio::spawn(stand_aside(keeping.context.clone()));
+                keeping.release(true).await;
             }
         });
         tenure
@@ -77,9 +91,11 @@ impl Tenure {
     async fn keep(&self) -> bool {
         let (lease, mut failing_since) = (&self.context.lease, None);
         while !self.ending.is_cancelled() && !self.context.failure.initialized() && self.is_in(&lease.view()) {
+            let began = Instant::now();
             match Branch::open(self, &self.ending).await {
                 Ok(branch) => {
                     failing_since = None;
+                    self.context.give_ups.lock().remove(&self.id);
                     self.open.send_replace(Some(Ok(branch.clone())));
                     self.ending.run_until_cancelled(branch.closed.cancelled()).await;
                     branch.close().await;
@@ -97,9 +113,12 @@ impl Tenure {
                         cause
                     };
                     self.open.send_replace(Some(Err(told)));
-                    let has_lasted = failing_since.get_or_insert_with(Instant::now).elapsed() >= lease.length();
+                    let give_ups = self.context.give_ups.lock().get(&self.id).copied().filter(|_| is_damaged);
+                    let leases = 2_u32.saturating_pow(give_ups.unwrap_or(0)).min(MOST_PATIENCE);
+                    let has_lasted = failing_since.get_or_insert(began).elapsed() >= leases * lease.length();
                     if has_lasted && lease.view().roster.serving(Role::Writer).any(|writer| writer.name != lease.node())
                     {
+                        *self.context.give_ups.lock().entry(self.id).or_default() += u32::from(is_damaged);
                         return true;
                     }
                     self.ending.run_until_cancelled(sleep(lease.length() / if is_damaged { 1 } else { 10 })).await;
@@ -120,10 +139,11 @@ impl Tenure {
         opened.unwrap_or_else(|| Err(error!(Unavailable, "the branch is still being recovered")))
     }
 
-    /// Returns whether the tail is in segments.
-    pub async fn flush(&self) -> bool {
-        let Some(Ok(branch)) = self.open.borrow().clone() else { return false };
-        branch.flush().await.inspect_err(|cause| tracing::warn!(%cause, "the tail stays in the WAL")).is_ok()
+    /// Returns the branch, if its tail is now in segments.
+    pub async fn flush(&self) -> Option<Arc<Branch>> {
+        let branch = self.open.borrow().clone()?.ok()?;
+        branch.flush().await.inspect_err(|cause| tracing::warn!(%cause, "the tail stays in the WAL")).ok()?;
+        Some(branch)
     }
 
     pub async fn close(&self) {
@@ -133,19 +153,22 @@ impl Tenure {
 
     /// Commits go on during the flush, which leaves the next writer little to replay.
     pub async fn hand_over(&self) {
-        let is_flushed = timeout(self.context.lease.length(), self.flush()).await == Ok(true);
+        // This node may be the only one that can open it.
+        let flush = async { self.branch().await.ok().and(self.flush().await) };
+        let flushed = timeout(self.context.lease.length(), flush).await.ok().flatten();
         self.close().await;
+        let is_flushed = flushed.is_some_and(|branch| branch.tail.lock().oldest_change().is_none());
         // Before the release, after which the branch may be this node's again.
         if is_flushed && self.context.is_shared {
             recovery::remove_wals(self.context.disk.as_ref(), |branch, _| branch == self.id);
         }
-        self.release().await;
+        self.release(false).await;
     }
 
     /// The roster is all that can give the branch back, so this goes on for as long as that has it here.
-    async fn release(&self) {
+    async fn release(&self, gives_up: bool) {
         let (lease, promised) = (&self.context.lease, self.promised.load(Ordering::Relaxed));
-        let request = ReleaseRequest { branch: self.id.0, assignment: self.assignment, promised };
+        let request = ReleaseRequest { branch: self.id.0, assignment: self.assignment, promised, gives_up };
         while self.is_in(&lease.view())
             && !lease.has_ended()
             && self.context.coordinator.release(request).await.is_err()

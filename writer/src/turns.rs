@@ -57,7 +57,8 @@ impl Turns {
         Ok(pass)
     }
 
-    pub async fn take(&self, tables: Vec<u64>) -> u64 {
+    /// `on_lapse` runs before anyone else has the tables.
+    pub async fn take(&self, tables: Vec<u64>, on_lapse: impl FnOnce() + Send + 'static) -> u64 {
         let mut guards = Vec::new();
         for lock in self.locks(tables.clone()) {
             guards.push(lock.write_owned().await);
@@ -69,7 +70,9 @@ impl Turns {
         state.held.insert(id, (tables, renewal));
         tokio::spawn(async move {
             while let Ok(Some(())) = tokio::time::timeout(lease, renewals.recv()).await {}
-            shared.lock().held.remove(&id);
+            if shared.lock().held.remove(&id).is_some() {
+                on_lapse();
+            }
             drop(guards);
         });
         id
@@ -92,10 +95,14 @@ mod tests {
     #[tokio::test]
     async fn a_turn_holds_back_only_its_own_table_and_lapses_when_abandoned() {
         let turns = Turns::new(Duration::from_millis(20), Epoch(1));
-        let turn = turns.take(vec![1]).await;
+        let ended = turns.take(vec![1], || unreachable!()).await;
+        turns.end(ended);
+        let (lapse, mut lapsed) = tokio::sync::oneshot::channel();
+        let turn = turns.take(vec![1], || lapse.send(()).unwrap()).await;
         turns.pass(vec![2], None).await.unwrap();
         turns.pass(vec![1], Some(turn)).await.unwrap();
         turns.pass(vec![1], None).await.unwrap();
+        lapsed.try_recv().unwrap();
         assert!(turns.renew(turn).is_err() && turns.pass(vec![1], Some(turn)).await.is_err());
     }
 }

@@ -13,7 +13,7 @@ use quire_store::View;
 use tokio::time::timeout;
 
 use crate::Peers;
-use crate::route::{Effect, is_passing};
+use crate::route::{Effect, after_doubt, is_passing};
 
 impl Peers {
     /// Where to ask, beside the voters that a lease tells of.
@@ -27,11 +27,16 @@ impl Peers {
     }
 
     /// Asks each once, until one answers as the leader.
-    async fn ask_around<T, Call>(&self, within: Duration, call: &impl Fn(Arc<dyn Coordinator>) -> Call) -> Result<T>
+    async fn ask_around<T, Call>(
+        &self,
+        effect: Effect,
+        within: Duration,
+        call: &impl Fn(Arc<dyn Coordinator>) -> Call,
+    ) -> Result<T>
     where
         Call: Future<Output = Result<T, Refusal>>,
     {
-        let (names, mut refusals) = (self.coordinators.lock().clone(), Vec::new());
+        let (names, mut refusals) = (self.coordinators.lock().clone(), Vec::<Error>::new());
         for name in &names {
             let leader = self.lease.view().group.leader.clone();
             let is_replaced = |view: &View| ![&leader, name].contains(&&view.group.leader);
@@ -44,7 +49,9 @@ impl Peers {
                 Err(refusal) if is_passing(&refusal) || refusal.code == Code::WrongLogin => refusals.push(refusal),
                 outcome => {
                     self.coordinators.lock().sort_by_key(|known| known != name);
-                    return outcome;
+                    let is_in_doubt =
+                        effect != Effect::Harmless && refusals.iter().any(|its| its.code == Code::OutcomeUnknown);
+                    return if is_in_doubt { outcome.map_err(after_doubt) } else { outcome };
                 }
             }
         }
@@ -68,7 +75,7 @@ impl Peers {
     where
         Call: Future<Output = Result<T, Refusal>>,
     {
-        self.insist(effect, || self.ask_around(Duration::MAX, &call)).await
+        self.insist(effect, || self.ask_around(effect, Duration::MAX, &call)).await
     }
 }
 
@@ -79,7 +86,8 @@ impl Coordinator for Peers {
         let lease = self.lease.length();
         let within = if self.lease.view().holds() { lease / 3 } else { lease };
         let (within, request) = (if self.wire.is_some() { within } else { Duration::MAX }, &request);
-        let reply = self.ask_around(within, &|to| async move { to.renew(request.clone()).await }).await?;
+        let reply =
+            self.ask_around(Effect::Harmless, within, &|to| async move { to.renew(request.clone()).await }).await?;
         self.add_coordinators(reply.group.iter().flat_map(|group| group.voters.keys().cloned()));
         Ok(reply)
     }

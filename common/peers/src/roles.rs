@@ -14,6 +14,8 @@ use quire_store::View;
 use crate::Peers;
 use crate::route::Effect;
 
+type Find = fn(&Roster, u64) -> Option<&str>;
+
 fn writer_of(roster: &Roster, branch: u64) -> Option<&str> {
     roster.assignments.get(&branch).map(|assigned| assigned.writer.as_str())
 }
@@ -32,7 +34,7 @@ impl Peers {
     async fn at_branch<T, Role: ?Sized, Call>(
         &self,
         (branch, effect): (u64, Effect),
-        (role, find): (&str, fn(&Roster, u64) -> Option<&str>),
+        (role, find): (&str, Find),
         reach: impl Fn(&str) -> Result<Arc<Role>>,
         call: impl Fn(Arc<Role>) -> Call,
     ) -> Result<T, Refusal>

@@ -1,11 +1,15 @@
 //! The one loop that repeats a request, and that knows whether it may have had an effect.
 
+use std::time::Duration;
+
 use quire_model::{Code, Error, Result, error};
 use quire_proto::Refusal;
 use quire_store::View;
 use tokio::time::{Instant, sleep};
 
 use crate::Peers;
+
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// What a request does, if it arrives.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,6 +26,11 @@ pub(crate) fn is_passing(refusal: &Error) -> bool {
     matches!(refusal.code, Code::Unavailable | Code::OutcomeUnknown)
 }
 
+/// Only a conflict is judged with an earlier arrival in mind. No other refusal says what became of that one.
+pub(crate) fn after_doubt(refusal: Error) -> Error {
+    if refusal.code == Code::Conflict { refusal } else { Error { code: Code::OutcomeUnknown, ..refusal } }
+}
+
 impl Peers {
     pub(crate) async fn insist<T, Attempt>(&self, effect: Effect, attempt: impl Fn() -> Attempt) -> Result<T, Refusal>
     where
@@ -31,6 +40,7 @@ impl Peers {
         loop {
             let refusal = match attempt().await {
                 Err(refusal) if is_passing(&refusal) => refusal,
+                Err(refusal) if doubt.is_some() => return Err(after_doubt(refusal).into()),
                 outcome => return Ok(outcome?),
             };
             if refusal.code == Code::OutcomeUnknown && effect != Effect::Harmless {
@@ -40,7 +50,7 @@ impl Peers {
             if is_late || self.lease.has_ended() || (doubt.is_some() && effect == Effect::EachTime) {
                 return Err(doubt.unwrap_or(Error { code: Code::Unavailable, ..refusal }).into());
             }
-            sleep(self.lease.length() / 100).await;
+            sleep((self.lease.length() / 100).min(LONGEST_PAUSE)).await;
         }
     }
 

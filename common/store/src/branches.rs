@@ -36,7 +36,7 @@ impl Branches {
         Self { writer, lease, files, visits: Visits::default(), copies: Mutex::default() }
     }
 
-    /// A snapshot that holds every commit acknowledged before this call.
+    /// A snapshot that holds every commit acknowledged before this call. It suits the catalog that the node has after it.
     pub async fn snapshot(&self, branch: BranchId) -> Result<Snapshot> {
         let copy = self.copies.lock().entry(branch).or_default().clone();
         let earlier = copy.asked.load(Ordering::SeqCst);
@@ -60,6 +60,7 @@ impl Branches {
             }
         };
         let (reply, pins) = (self.writer.head(request).await?, &self.files.pins);
+        self.lease.held_when(|view| view.catalog.version >= reply.catalog_version).await?;
         let mut latest = copy.lock();
         let mut next = match reply.manifest {
             Some(manifest) => latest.with_manifest(Epoch(reply.epoch), manifest, pins)?,

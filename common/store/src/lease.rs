@@ -60,7 +60,8 @@ pub struct Lease(Arc<Shared>);
 struct Shared {
     name: String,
     view: watch::Sender<Arc<View>>,
-    serves: watch::Sender<bool>,
+    /// Whether the node wants work, and how many faults keep it from any.
+    serves: watch::Sender<(bool, usize)>,
     length: Duration,
     stop: CancellationToken,
 }
@@ -119,7 +120,14 @@ impl Lease {
 
     /// Says whether the node takes work, from the next renewal on.
     pub fn serve(&self, serves: bool) {
-        self.0.serves.send_if_modified(|known| std::mem::replace(known, serves) != serves);
+        self.0.serves.send_if_modified(|(known, _)| std::mem::replace(known, serves) != serves);
+    }
+
+    /// The node takes no new work until the fault has passed.
+    pub async fn stand_aside(&self, fault: impl Future<Output = ()>) {
+        self.0.serves.send_modify(|(_, faults)| *faults += 1);
+        self.0.stop.run_until_cancelled(fault).await;
+        self.0.serves.send_modify(|(_, faults)| *faults -= 1);
     }
 
     /// Waits until the coordinators have turned the node away for good.
@@ -170,7 +178,7 @@ impl Lease {
         let (mut serves, mut failure) = (self.0.serves.subscribe(), None::<(Error, Instant)>);
         loop {
             let (known, asked) = (self.view(), Instant::now());
-            member.serves = *serves.borrow_and_update();
+            member.serves = *serves.borrow_and_update() == (true, 0);
             let has_joined = known.session > 0;
             let request = RenewRequest {
                 member: Some(member.clone()),

@@ -49,7 +49,7 @@ impl Calls<'_> {
     }
 
     pub async fn metadata(&self, command: Command) -> Result<RecordBatch> {
-        let catalog = self.reader.catalog();
+        let catalog = self.reader.latest_catalog().await?;
         let databases = || {
             Result::<_>::Ok(
                 catalog.children(catalog.locate(&self.location()?, Level::Namespace)?).map(|(name, _)| name),

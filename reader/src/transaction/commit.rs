@@ -35,8 +35,11 @@ impl Call<'_> {
             }
             let mut work = Work::default();
             self.write_in(&mut work, write).await?;
-            let wanted =
-                TakeTurnRequest { branch: scope.branch()?.id.0, tables: work.tables().iter().map(|id| id.0).collect() };
+            let wanted = TakeTurnRequest {
+                branch: scope.branch()?.id.0,
+                tables: work.tables().iter().map(|id| id.0).collect(),
+                is_for_definition: false,
+            };
             match self.commit_work(&mut work, &mut contest).await {
                 Err(refusal) => self.lose(refusal, wanted, true, &mut contest).await?,
                 outcome => return outcome,
