@@ -43,12 +43,16 @@ impl Measure {
                 cluster.network.conditions.send_modify(|now| now.delay = Duration::from_millis(delay_ms));
                 json!({"inserts": inserts(&cluster, clients, 2.0 * SECONDS).await?})
             }
-            None => json!({
-                "inserts": inserts(&cluster, 1, SECONDS).await?,
-                "put": bare_put(&cluster).await?,
-                "reads": reads(&cluster).await?,
-                "failover": failover(&mut cluster).await?,
-            }),
+            None => {
+                // A PUT's time drifts, so it is taken on both sides of the inserts.
+                let before = bare_put(&cluster, "before").await?;
+                json!({
+                    "inserts": inserts(&cluster, 1, SECONDS).await?,
+                    "put": before.midpoint(bare_put(&cluster, "after").await?),
+                    "reads": reads(&cluster).await?,
+                    "failover": failover(&mut cluster).await?,
+                })
+            }
         };
         cluster.stop().await;
         Ok(measured)
@@ -70,10 +74,10 @@ async fn inserts(cluster: &Cluster, clients: i64, seconds: f64) -> Outcome<Value
 }
 
 /// The median seconds of a create-only PUT.
-async fn bare_put(cluster: &Cluster) -> Outcome<f64> {
+async fn bare_put(cluster: &Cluster, folder: &str) -> Outcome<f64> {
     let (began, mut times) = (Instant::now(), Vec::new());
-    while began.elapsed().as_secs_f64() < SECONDS {
-        let (path, sent) = (format!("bare/1/1/{:020}", times.len()).into(), Instant::now());
+    while began.elapsed().as_secs_f64() < SECONDS / 2.0 {
+        let (path, sent) = (format!("{folder}/1/1/{:020}", times.len()).into(), Instant::now());
         cluster.store.bucket.put_opts(&path, vec![7; PUT_BYTES].into(), PutMode::Create.into()).await?;
         times.push(sent.elapsed());
     }

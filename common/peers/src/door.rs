@@ -7,16 +7,17 @@ use axum::extract::Request;
 use axum::http::{HeaderMap, Response};
 use bytes::Bytes;
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Ready, ready};
+use futures::stream::BoxStream;
 use quire_model::{Result, refuse};
 use quire_proto::{Refusal, serve_coordinator, serve_indexer, serve_node, serve_voter, serve_writer, unknown};
 use subtle::ConstantTimeEq;
-use tonic::Status;
-use tonic::server::{Grpc, UnaryService};
+use tonic::server::{Grpc, StreamingService, UnaryService};
 use tonic::transport::Server;
+use tonic::{Status, Streaming};
 
 use crate::wire::{CLUSTER, Raw, TOKEN, WINDOW_BYTES, status};
-use crate::{Peers, Wire};
+use crate::{Peers, Wire, exchange};
 
 impl Peers {
     /// What the peer port serves. `None` on a node that has no peers.
@@ -26,8 +27,10 @@ impl Peers {
         let server = Server::builder().http2_keepalive_interval(Some(ping_every)).http2_keepalive_timeout(Some(within));
         let answer = async move |request: Request| -> Response<tonic::body::Body> {
             let path = request.uri().path().to_owned();
+            let mut server = Grpc::new(Raw).max_decoding_message_size(usize::MAX);
             match admit(&wire, &path, request.headers()) {
-                Ok(()) => Grpc::new(Raw).max_decoding_message_size(usize::MAX).unary(Call(peers, path), request).await,
+                Ok(()) if path == exchange::PATH => server.streaming(Calls(peers, wire), request).await,
+                Ok(()) => server.unary(Call(peers, path), request).await,
                 Err(refusal) => status(refusal.into()).into_http(),
             }
         };
@@ -74,5 +77,26 @@ impl UnaryService<Bytes> for Call {
     fn call(&mut self, request: tonic::Request<Bytes>) -> Self::Future {
         let (peers, path) = (self.0.clone(), std::mem::take(&mut self.1));
         async move { peers.answer(&path, request.into_inner()).await.map(tonic::Response::new).map_err(status) }.boxed()
+    }
+}
+
+struct Calls(Arc<Peers>, Arc<Wire>);
+
+impl StreamingService<Bytes> for Calls {
+    type Response = Bytes;
+    type ResponseStream = BoxStream<'static, Result<Bytes, Status>>;
+    type Future = Ready<Result<tonic::Response<Self::ResponseStream>, Status>>;
+
+    fn call(&mut self, request: tonic::Request<Streaming<Bytes>>) -> Self::Future {
+        let (peers, wire, headers) = (self.0.clone(), self.1.clone(), request.metadata().clone().into_headers());
+        let answer = move |path: String, body| {
+            // This node may have joined its cluster since the stream began.
+            let (peers, admitted) = (peers.clone(), admit(&wire, &path, &headers));
+            async move {
+                admitted?;
+                peers.answer(&path, body).await
+            }
+        };
+        ready(Ok(tonic::Response::new(exchange::serve(request.into_inner(), answer))))
     }
 }

@@ -5,6 +5,7 @@
 
 mod coordinators;
 mod door;
+mod exchange;
 mod requests;
 mod roles;
 mod route;

@@ -15,18 +15,28 @@ use prost::Message;
 use quire_model::{Code, Error, Result, error};
 use quire_proto::{Refusal, Remote, Transport};
 use quire_store::Lease;
+use tokio::sync::OnceCell;
 use tonic::client::Grpc;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
 
+use crate::exchange::{self, Broken, Exchange};
+
 pub(crate) const TOKEN: &str = "x-quire-peer";
 pub(crate) const CLUSTER: &str = "x-quire-cluster";
 pub(crate) const WINDOW_BYTES: u32 = 8 << 20;
 
 /// All who wait for a connection share its one attempt.
-type Connecting = Shared<BoxFuture<'static, Result<Channel>>>;
+type Connecting = Shared<BoxFuture<'static, Result<Connection>>>;
+
+#[derive(Clone)]
+struct Connection {
+    channel: Channel,
+    /// Opened by the first call that it carries.
+    exchange: Arc<OnceCell<Exchange>>,
+}
 
 pub struct Wire {
     /// Stands for the secret, which itself is never sent.
@@ -78,6 +88,7 @@ impl Wire {
                 .initial_connection_window_size(2 * WINDOW_BYTES)
                 .connect()
                 .await
+                .map(|channel| Connection { channel, exchange: Arc::default() })
         };
         let connecting = connect.map(move |channel| channel.map_err(|cause| unreached(&name, &cause))).boxed().shared();
         // It goes on if its first caller leaves.
@@ -108,29 +119,62 @@ struct Line {
     node: String,
 }
 
+impl Line {
+    fn request<T>(&self, body: T) -> Request<T> {
+        let mut request = Request::new(body);
+        request.metadata_mut().insert(TOKEN, self.wire.token.clone());
+        self.wire.cluster().map(|cluster| request.metadata_mut().insert(CLUSTER, cluster));
+        request
+    }
+
+    async fn client(&self, channel: &Channel) -> Result<Grpc<Channel>> {
+        let mut client = Grpc::new(channel.clone()).max_decoding_message_size(usize::MAX);
+        client.ready().await.map_err(|cause| unreached(&self.node, &cause)).map(|()| client)
+    }
+
+    /// The outer error is the connection's.
+    async fn call_alone(&self, channel: &Channel, path: &'static str, body: Bytes) -> Result<Result<Bytes, Refusal>> {
+        match self.client(channel).await?.unary(self.request(body), PathAndQuery::from_static(path), Raw).await {
+            Ok(reply) => Ok(Ok(reply.into_inner())),
+            Err(status) if let Some(refusal) = refusal(&status) => Ok(Err(refusal)),
+            Err(status) if causes(&status).any(|cause| cause.is::<tonic::ConnectError>()) => {
+                Err(unreached(&self.node, &status))
+            }
+            Err(status) => Err(Error { code: Code::OutcomeUnknown, ..unreached(&self.node, &status) }),
+        }
+    }
+
+    async fn open_exchange(&self, channel: &Channel) -> Result<Exchange> {
+        let ((exchange, calls), path) = (Exchange::new(), PathAndQuery::from_static(exchange::PATH));
+        let answers = self.client(channel).await?.streaming(self.request(calls), path, Raw).await;
+        let failed = |status| refusal(&status).map_or_else(|| unreached(&self.node, &status), Error::from);
+        exchange.listen(answers.map_err(failed)?.into_inner());
+        Ok(exchange)
+    }
+}
+
 #[async_trait]
 impl Transport for Line {
-    async fn call(&self, path: &'static str, request: Bytes) -> Result<Bytes, Refusal> {
+    async fn call(&self, path: &'static str, body: Bytes) -> Result<Bytes, Refusal> {
         let Self { wire, node } = self;
-        let (connecting, mut request) = (wire.channel(node), Request::new(request));
-        request.metadata_mut().insert(TOKEN, wire.token.clone());
-        wire.cluster().map(|cluster| request.metadata_mut().insert(CLUSTER, cluster));
+        let connecting = wire.channel(node);
         let called = async {
-            let mut client = Grpc::new(connecting.clone().await?).max_decoding_message_size(usize::MAX);
-            client.ready().await.map_err(|cause| unreached(node, &cause))?;
-            match client.unary(request, PathAndQuery::from_static(path), Raw).await {
-                Ok(reply) => Ok(Ok(reply.into_inner())),
-                Err(status) if !status.details().is_empty() => {
-                    Ok(Err(Refusal::decode(status.details()).unwrap_or_default()))
-                }
-                Err(status) if causes(&status).any(|cause| cause.is::<tonic::ConnectError>()) => {
-                    Err(unreached(node, &status))
-                }
-                Err(status) => Err(Error { code: Code::OutcomeUnknown, ..unreached(node, &status) }),
+            let Connection { channel, exchange } = connecting.clone().await?;
+            if !exchange::carries(path) {
+                return self.call_alone(&channel, path, body).boxed().await;
             }
+            let exchange = exchange.get_or_try_init(|| self.open_exchange(&channel).boxed()).await?;
+            exchange.call(path, body).await.map_err(|broken| {
+                let code = if broken == Broken::AfterSending { Code::OutcomeUnknown } else { Code::Unavailable };
+                Error::new(code, format!("node {node} cannot be reached: the connection has ended"))
+            })
         };
         called.await.inspect_err(|_| wire.forget(node, &connecting))?
     }
+}
+
+fn refusal(status: &Status) -> Option<Refusal> {
+    (!status.details().is_empty()).then(|| Refusal::decode(status.details()).unwrap_or_default())
 }
 
 pub(crate) fn status(refusal: Refusal) -> Status {
