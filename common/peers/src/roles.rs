@@ -12,7 +12,10 @@ use quire_proto::{
 use quire_store::View;
 
 use crate::Peers;
-use crate::route::Effect;
+use crate::route::{Effect, is_passing};
+
+/// One try can outlast a request's whole patience, and then be undone by a restart.
+const CATCH_UP_TRIES: usize = 3;
 
 type Find = fn(&Roster, u64) -> Option<&str>;
 
@@ -124,7 +127,17 @@ impl Indexer for Peers {
     async fn catch_up(&self, request: CatchUpRequest) -> Result<Empty, Refusal> {
         let reach = |node: &str| self.reach(node, &self.own.indexer, |far| far);
         let call = |to: Arc<dyn Indexer>| async move { to.catch_up(request).await };
-        self.at_branch((request.branch, Effect::Harmless), ("indexer", indexer_of), reach, call).await
+        let mut tries_left = CATCH_UP_TRIES;
+        loop {
+            tries_left -= 1;
+            let outcome =
+                self.at_branch((request.branch, Effect::Harmless), ("indexer", indexer_of), reach, call).await;
+            let has_indexer = indexer_of(&self.lease.view().roster, request.branch).is_some();
+            let may_pass = self.wire.is_some() && has_indexer && self.lease.view().holds();
+            if tries_left == 0 || !may_pass || !outcome.clone().is_err_and(|refusal| is_passing(&refusal.into())) {
+                return outcome;
+            }
+        }
     }
 }
 

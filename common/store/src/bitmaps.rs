@@ -22,10 +22,23 @@ pub fn decode(bytes: &[u8]) -> Result<RoaringTreemap> {
     RoaringTreemap::deserialize_from(bytes).map_err(|cause| error!(Damaged, "a set of versions is damaged: {cause}"))
 }
 
+/// Only for ids of one epoch. Those of two lie so far apart that the set would take hundreds of megabytes.
 pub fn versions(range: Range<u64>) -> RoaringTreemap {
     let mut versions = RoaringTreemap::new();
     versions.insert_range(range);
     versions
+}
+
+pub fn within(versions: &RoaringTreemap, range: Range<u64>) -> RoaringTreemap {
+    let mut within = versions.clone();
+    within.remove_range(range.end..);
+    within.remove_range(..range.start);
+    within
+}
+
+pub fn any_within(versions: &RoaringTreemap, range: Range<u64>) -> bool {
+    let before = |end: u64| end.checked_sub(1).map_or(0, |last| versions.rank(last));
+    before(range.start) < before(range.end)
 }
 
 pub fn positions(range: Range<u32>) -> RoaringBitmap {
@@ -59,4 +72,20 @@ pub fn shifted_down(positions: &RoaringBitmap, first: u32) -> RoaringBitmap {
         }
     }
     RoaringBitmap::from_lsb0_bytes(0, &bits)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_over_any_number_of_epochs_is_never_made_a_set() {
+        let ids = [0, 5, 1 << 37, (1 << 37) + 1, 1 << 62];
+        for (start, end) in ids.into_iter().flat_map(|start| ids.map(|end| (start, end + 1))) {
+            let expected = RoaringTreemap::from_iter(ids.into_iter().filter(|id| (start..end).contains(id)));
+            assert_eq!(within(&ids.into(), start..end), expected);
+            assert_eq!(any_within(&ids.into(), start..end), !expected.is_empty());
+        }
+        assert!(!any_within(&ids.into(), 6..1 << 37));
+    }
 }

@@ -32,7 +32,7 @@ impl TableReader {
             positions = part.timeline(&self.files, Window::ALL).await?.positions(|written| written.at > time);
         }
         let own = part.segment().and_then(|segment| segment.closures.as_ref()).filter(|own| own.through > time.0);
-        let mut closed = closed & bitmaps::versions(part.version_span());
+        let mut closed = bitmaps::within(closed, part.version_span());
         if let Some(own) = own {
             closed |= named_after(&[ClosureList::of_file(&self.files, own).await?], time);
         }

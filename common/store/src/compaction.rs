@@ -154,7 +154,7 @@ impl Compaction {
         for (part, segment) in self.reader.parts.iter().filter_map(|part| Some((part, part.segment()?))) {
             let path = path_of(&segment.rows);
             if edit.removed.iter().any(|rewritten| rewritten == path)
-                || named.is_disjoint(&bitmaps::versions(part.version_span()))
+                || !bitmaps::any_within(&named, part.version_span())
             {
                 continue;
             }
