@@ -15,7 +15,7 @@ use crate::cluster::{COORDINATORS, Cluster, INDEXERS, NODES, READERS, WRITERS, l
 use crate::damage;
 use crate::history::BRANCHES;
 use crate::network::{Party, STORE};
-use crate::session::eventually;
+use crate::session::{UPKEEP_PATIENCES, eventually};
 use crate::workload::{LOAD_TAKES, Workload};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -255,7 +255,7 @@ impl Striker<'_> {
     /// One of the WAL's two copies is damaged. A segment has one copy, and is put back as an operator would from a backup.
     async fn damage(&mut self, branch: &'static str, writer: Party, reader: Party, is_local: bool) -> Result<()> {
         let (mut caller, patience) = (self.workload.caller(0, "root", branch), self.cluster.door(reader).patience());
-        eventually(patience, async || caller.upkeep("COMPACT").await).await?;
+        eventually(UPKEEP_PATIENCES * patience, async || caller.upkeep("COMPACT").await).await?;
         self.hold(0.2..0.4).await;
         self.kill(&[writer, reader]).await?;
         let (store, mut paths) = (&self.cluster.store, Vec::new());

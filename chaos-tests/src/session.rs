@@ -10,6 +10,8 @@ use tokio::time::{Instant, sleep, timeout};
 
 /// An answer that takes longer than this many leases is a hang.
 const PATIENCE_LEASES: u32 = 15;
+/// A compaction makes a hundred calls to the store and more, one after another, and a slow store delays each.
+pub const UPKEEP_PATIENCES: u32 = 6;
 const TRY_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -28,6 +30,7 @@ impl Door {
 
 pub struct Session {
     pub door: Door,
+    pub patience: Duration,
     user: &'static str,
     branch: &'static str,
     client: Option<Client>,
@@ -51,7 +54,7 @@ pub async fn eventually<T>(within: Duration, mut attempt: impl AsyncFnMut() -> R
 
 impl Session {
     pub fn new(door: Door, user: &'static str, branch: &'static str) -> Self {
-        Self { door, user, branch, client: None }
+        Self { patience: door.patience(), door, user, branch, client: None }
     }
 
     pub fn close(&mut self) {
@@ -59,7 +62,7 @@ impl Session {
     }
 
     pub async fn with<T>(&mut self, work: impl AsyncFnOnce(&mut Client) -> Result<T>) -> Result<T> {
-        let (patience, Self { door, user, branch, client: kept }) = (self.door.patience(), self);
+        let (patience, Self { door, user, branch, client: kept, .. }) = (self.patience, self);
         let attempt = async {
             let mut client = match kept.take() {
                 Some(client) => client,

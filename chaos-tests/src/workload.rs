@@ -17,7 +17,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::history::{ACCOUNTS, BRANCHES, Event, State, Stored, Transfer, Work, leaves_doubt, weight};
-use crate::session::{Door, Session, eventually, numbers};
+use crate::session::{Door, Session, UPKEEP_PATIENCES, eventually, numbers};
 
 const STATE: &str = "SELECT count(*), coalesce(sum(id), 0), (SELECT sum(balance * weight) FROM accounts)";
 const WORDS: i64 = 7;
@@ -357,7 +357,9 @@ impl Caller<'_> {
     }
 
     pub async fn upkeep(&mut self, statement: &str) -> Result<()> {
+        self.session.patience *= UPKEEP_PATIENCES;
         let (began, outcome) = (self.all.now(), self.session.values(statement).await);
+        self.session.patience = self.session.door.patience();
         self.record(began, Work::Other(statement.into()), outcome.err())
     }
 }
