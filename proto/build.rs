@@ -53,5 +53,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .btree_map(["."])
         .service_generator(Box::new(Traits))
         .compile_fds(protox::compile(files.map(|name| format!("quire/{name}.proto")), ["."])?)?;
+    // The one service that users call is served by tonic, and reflection shows its comments.
+    let mut public = protox::Compiler::new(["."])?;
+    public.include_source_info(true).open_file("quire/v1.proto")?;
+    std::fs::write(format!("{}/quire.v1.bin", std::env::var("OUT_DIR")?), public.encode_file_descriptor_set())?;
+    tonic_prost_build::configure().build_client(false).compile_fds(public.file_descriptor_set())?;
     Ok(())
 }

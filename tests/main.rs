@@ -12,5 +12,6 @@ mod rules;
 mod scripts;
 mod search;
 mod secrecy;
+mod shortcuts;
 mod transactions;
 mod writer;

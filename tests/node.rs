@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use quire_cli::node::Node;
 use quire_cli::parts::{DEFAULT_LEASE, Parts};
 use quire_model::Result;
 use quire_model::convert::value_text;
-use quire_reader::{Connection, Reader, Request, Rows};
+use quire_reader::syntax::Parsed;
+use quire_reader::{Connection, Outcome, Reader, Request, Rows};
 use quire_store::{Lease, Sizes};
 use quire_writer::Limits;
 use tempfile::TempDir;
@@ -112,6 +114,16 @@ impl Running {
     }
 }
 
+pub async fn texts(result: Rows) -> Result<Vec<Vec<String>>> {
+    let mut rows = Vec::new();
+    for batch in result.batches.try_collect::<Vec<_>>().await? {
+        rows.extend(
+            (0..batch.num_rows()).map(|row| batch.columns().iter().map(|column| value_text(column, row)).collect()),
+        );
+    }
+    Ok(rows)
+}
+
 #[derive(Clone)]
 pub struct Client {
     pub user: String,
@@ -125,16 +137,15 @@ impl Client {
         Ok(self.reader.execute(&self.connection, Request::new(self.reader.parse(statement)?)).await?.rows)
     }
 
+    pub async fn execute(&self, statement: &Arc<Parsed>, parameters: RecordBatch) -> Result<Outcome> {
+        let request = Request { parameters: Some(parameters), ..Request::new(statement.clone()) };
+        self.reader.execute(&self.connection, request).await
+    }
+
     /// The names of the result's columns, and its rows.
     pub async fn table(&self, statement: &str) -> Result<(Vec<String>, Vec<Vec<String>>)> {
         let result = self.start(statement).await?;
-        let mut rows = Vec::new();
-        for batch in result.batches.try_collect::<Vec<_>>().await? {
-            rows.extend(
-                (0..batch.num_rows()).map(|row| batch.columns().iter().map(|column| value_text(column, row)).collect()),
-            );
-        }
-        Ok((result.schema.fields().iter().map(|field| field.name().clone()).collect(), rows))
+        Ok((result.schema.fields().iter().map(|field| field.name().clone()).collect(), texts(result).await?))
     }
 
     /// Each row as its values with spaces between.

@@ -46,12 +46,12 @@ const FILTERS: [&str; 13] = [
     "body NOT MATCHES 'w1'",
 ];
 
-fn words(random: &mut StdRng, most: usize) -> String {
+pub fn words(random: &mut StdRng, most: usize) -> String {
     Vec::from_iter((0..random.random_range(1..=most)).map(|_| format!("w{}", 20f64.powf(random.random()) as u32)))
         .join(" ")
 }
 
-fn vector(random: &mut StdRng) -> String {
+pub fn vector(random: &mut StdRng) -> String {
     format!("{:?}", [0; 3].map(|_| random.random_range(-2..3)))
 }
 
@@ -69,7 +69,7 @@ fn query(random: &mut StdRng) -> String {
     digits.collect::<String>()
 }
 
-fn rows(keys: impl Iterator<Item = u32>, random: &mut StdRng) -> String {
+pub fn rows(keys: impl Iterator<Item = u32>, random: &mut StdRng) -> String {
     let row = |key| {
         let long = if random.random_bool(0.2) { "-".repeat(70) } else { String::new() };
         let x = ["0", "-0.0", "2.5", "7", "'NaN'", "'-Infinity'"].choose(random).unwrap().to_string();

@@ -33,6 +33,7 @@ enum Port {
     Flight,
     Http,
     ToStore,
+    Postgres,
 }
 
 #[derive(Clone)]
@@ -107,6 +108,7 @@ impl Cluster {
             ("peer-addr", address(node, Port::Peer).to_string()),
             ("flight-addr", address(node, Port::Flight).to_string()),
             ("http-addr", address(node, Port::Http).to_string()),
+            ("pg-addr", address(node, Port::Postgres).to_string()),
             ("coordinators", Vec::from_iter(COORDINATORS.map(|node| self.name(node))).join(",")),
             ("object-store", format!("s3://{BUCKET}")),
             ("lease", humantime::format_duration(self.plan.lease).to_string()),

@@ -35,6 +35,8 @@ pub enum Command {
     Load(Load),
     /// Show the cluster, or change its coordinators
     Cluster(Cluster),
+    /// Serve MCP on standard input and output
+    Mcp(Connect),
     /// Take a tour on a temporary node
     Demo,
 }
@@ -47,13 +49,13 @@ pub struct Serve {
     /// The roles to run
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "coordinator,writer,reader,indexer")]
     pub roles: Vec<Role>,
-    /// Where Flight SQL listens
+    /// Where Flight SQL and gRPC listen
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8815")]
     pub flight_addr: String,
-    /// Where /healthz and /readyz listen
+    /// Where /healthz and /readyz listen, and on a reader the HTTP API and /mcp
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8817")]
     pub http_addr: String,
-    /// Kept for the Postgres wire; nothing listens there
+    /// Where the Postgres wire listens
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8816")]
     pub pg_addr: String,
     /// Where other nodes connect, once there is a --cluster-secret
@@ -266,10 +268,10 @@ pub struct Load {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub null: Option<String>,
     /// One character, or `tab`
-    #[arg(long, value_name = "C", value_parser = delimiter)]
+    #[arg(long, value_name = "C", value_parser = quire_connectors::delimiter_named)]
     pub delimiter: Option<u8>,
     /// Such as windows-1252 or shift_jis [default: UTF-8, or UTF-16 with a byte-order mark]
-    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    #[arg(long, value_name = "NAME", value_parser = quire_connectors::encoding_named)]
     pub encoding: Option<&'static Encoding>,
     /// dmy, mdy, or a pattern such as %d/%m/%Y
     #[arg(long, value_name = "F")]
@@ -321,21 +323,6 @@ fn parameter(text: &str) -> Result<(String, String), &'static str> {
     let value = quire_model::convert::json::valid(value)
         .ok_or("the value is not JSON; text needs double quotes, as in city='\"Oslo\"'")?;
     Ok((name.trim_start_matches('$').into(), value.into()))
-}
-
-fn delimiter(text: &str) -> Result<u8, &'static str> {
-    match text.as_bytes() {
-        b"tab" | b"\\t" => Ok(b'\t'),
-        [one] if !b"\"\r\n".contains(one) => Ok(*one),
-        _ => Err("expected one ASCII character other than a quote, or `tab`"),
-    }
-}
-
-fn encoding(name: &str) -> Result<&'static Encoding, &'static str> {
-    let known = |name: &str| Encoding::for_label_no_replacement(name.as_bytes());
-    known(name)
-        .or_else(|| known(&name.replace(['-', '_'], "")))
-        .ok_or("expected a name such as windows-1252, latin1 or utf-16le")
 }
 
 fn confidence(text: &str) -> Result<f64, &'static str> {

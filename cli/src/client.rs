@@ -150,6 +150,28 @@ impl Client {
         self.fetch(info).await
     }
 
+    /// For the calls from now on.
+    pub fn set_header(&mut self, setting: &str, value: &str) {
+        self.flight.set_header(format!("x-quire-{}", setting.replace('_', "-")), value);
+    }
+
+    /// `bind` is given the names of the statement's parameters.
+    pub async fn run_with(
+        &mut self,
+        statement: &str,
+        bind: impl FnOnce(&[String]) -> Result<Option<RecordBatch>>,
+    ) -> Result<Answer> {
+        let mut prepared = self.prepare(statement).await?;
+        let outcome = async {
+            let names = Vec::from_iter(
+                prepared.parameter_schema().map_err(refusal)?.fields().iter().map(|field| field.name().clone()),
+            );
+            self.run_prepared(&mut prepared, bind(&names)?).await
+        };
+        let (outcome, closed) = (outcome.await, prepared.close().await);
+        outcome.and_then(|answer| closed.map(|()| answer).map_err(refusal))
+    }
+
     pub async fn prepare(&mut self, statement: &str) -> Result<Prepared> {
         self.flight.prepare(statement.into(), None).await.map_err(refusal)
     }

@@ -6,6 +6,7 @@ mod clock;
 pub mod cluster;
 pub mod demo;
 pub mod load;
+pub mod mcp;
 pub mod node;
 pub mod parts;
 mod print;

@@ -8,9 +8,9 @@ use arrow::array::AsArray;
 use arrow::datatypes::Int64Type;
 use arrow_flight::sql::{CommandStatementIngest, TableDefinitionOptions, TableExistsOption, TableNotExistOption};
 use bytesize::ByteSize;
-use futures::{TryStreamExt, stream};
+use futures::TryStreamExt;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use quire_connectors::{Load, Options, Places, Progress, Target};
+use quire_connectors::{Load, Options, Progress, Target};
 use quire_doors::flight::{KEY_OPTION, UPSERT_OPTION};
 use quire_model::names::{printable, shown, suggestion};
 use quire_model::{Result, error, refuse};
@@ -91,7 +91,7 @@ async fn load(client: &mut Client, arguments: arguments::Load) -> Result<String>
         ..Default::default()
     };
     let (schema, bytes) = (load.schema(), load.bytes());
-    let count = upload(client, command, load).await;
+    let count = load.feed(|schema, batches| client.ingest(command, schema, batches)).await;
     bar.finish_and_clear();
     let (count, seconds) = (count?, started.elapsed().as_secs_f64());
     let commit = client.run("SELECT last_commit_id()").await?.rows.batches.try_next().await?;
@@ -132,26 +132,4 @@ async fn target(client: &mut Client, arguments: &arguments::Load) -> Result<(Str
 
 fn reading_failed(cause: tokio::task::JoinError) -> quire_model::Error {
     error!(BadFile, "reading the files failed: {cause}")
-}
-
-async fn upload(client: &mut Client, command: CommandStatementIngest, load: Load) -> Result<u64> {
-    let ((sender, receiver), schema) = (tokio::sync::mpsc::channel(2), load.schema());
-    let reading = spawn_blocking(move || {
-        let mut places = Places::default();
-        let outcome = load.read(&mut places, |batch| sender.blocking_send(Some(batch)).is_ok());
-        // Only this mark ends the upload. If the thread ends any other way, the upload is given up.
-        let _ = outcome.is_ok() && sender.blocking_send(None).is_ok();
-        (places, outcome)
-    });
-    let refused = tokio_util::sync::CancellationToken::new();
-    let batches = stream::try_unfold((receiver, refused.clone()), async |(mut receiver, refused)| {
-        let next = refused.run_until_cancelled(receiver.recv()).await.flatten();
-        Ok(next
-            .ok_or_else(|| error!(Cancelled, "the files were not read to their end"))?
-            .map(|batch| (batch, (receiver, refused))))
-    });
-    let sent = client.ingest(command, schema, batches).await;
-    refused.cancel();
-    let (places, read) = reading.await.map_err(reading_failed)?;
-    read.and(sent.map_err(|refusal| places.locate(refusal)))
 }

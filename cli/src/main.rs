@@ -2,7 +2,7 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 
 use quire_cli::arguments::{self, Command};
-use quire_cli::{cluster, demo, load, node, serve, sql};
+use quire_cli::{cluster, demo, load, mcp, node, serve, sql};
 use quire_model::{Result, names};
 use tracing_subscriber::EnvFilter;
 
@@ -35,6 +35,7 @@ fn run(command: Command) -> Result<()> {
             Command::Sql(arguments) => sql::run(arguments).await,
             Command::Load(arguments) => load::run(arguments).await,
             Command::Cluster(arguments) => cluster::run(arguments).await,
+            Command::Mcp(arguments) => mcp::run(arguments).await,
             Command::Demo => demo::run().await,
         }
     });

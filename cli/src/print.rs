@@ -3,13 +3,13 @@
 use std::io::{BufWriter, IsTerminal, Write, stdout};
 use std::time::Instant;
 
-use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use comfy_table::{CellAlignment, ContentArrangement, Table, presets};
 use futures::TryStreamExt;
 use indicatif::HumanCount;
+use quire_doors::formats;
 use quire_model::Result;
-use quire_model::convert::{Written, is_text, json};
+use quire_model::convert::Written;
 use quire_model::names::printable;
 
 use crate::arguments::Format;
@@ -30,38 +30,32 @@ pub async fn print(Answer { mut rows, access_path }: Answer, format: Format, sta
     let (mut page, mut count) = (Vec::new(), 0);
     // A query that fails at once prints no header.
     let mut next = rows.batches.try_next().await?;
+    let shown: formats::Shown = if stdout().is_terminal() { |text| printable(&text) } else { std::convert::identity };
+    let mut text = String::new();
     if format == Format::Csv {
-        csv_line(&mut out, schema.fields().iter().map(|field| (Some(field.name().clone()), true)))?;
+        formats::csv_header(&mut text, &schema, shown);
     }
     while let Some(batch) = next {
         count += batch.num_rows() as u64;
         match format {
-            Format::Jsonl => json_lines(&mut out, &batch)?,
-            Format::Csv | Format::Table => {
+            Format::Jsonl => formats::json_lines(&mut text, &batch)?,
+            Format::Csv => formats::csv_rows(&mut text, &batch, shown)?,
+            Format::Table => {
                 let columns = batch.columns().iter().map(Written::new).collect::<Result<Vec<_>>>()?;
                 for row in 0..batch.num_rows() {
-                    let values = columns.iter().map(|column| column.value(row)).collect::<Result<Vec<_>>>()?;
-                    if format == Format::Csv {
-                        csv_line(
-                            &mut out,
-                            values
-                                .into_iter()
-                                .zip(schema.fields())
-                                .map(|(value, field)| (value, is_text(field.data_type()))),
-                        )?;
-                        continue;
-                    }
                     if page.len() == PAGE_ROWS {
                         writeln!(out, "{}", table(&schema, std::mem::take(&mut page)))?;
                     }
-                    page.push(values);
+                    page.push(columns.iter().map(|column| column.value(row)).collect::<Result<_>>()?);
                 }
             }
         }
+        out.write_all(std::mem::take(&mut text).as_bytes())?;
         // Rows that are always ready would keep Ctrl-C from being seen.
         tokio::task::yield_now().await;
         next = rows.batches.try_next().await?;
     }
+    out.write_all(text.as_bytes())?;
     if format == Format::Table {
         let via = if access_path.is_empty() { String::new() } else { format!(" via {}", printable(&access_path)) };
         let time = if stdout().is_terminal() { format!(" in {:.1?}", started.elapsed()) } else { String::new() };
@@ -85,37 +79,4 @@ fn table(schema: &Schema, rows: Vec<Vec<Option<String>>>) -> String {
         column.set_cell_alignment(CellAlignment::Right);
     }
     table.to_string()
-}
-
-/// NULL is an empty cell, and empty text is `""`. Each value comes with whether it is a user's text.
-fn csv_line(out: &mut impl Write, values: impl Iterator<Item = (Option<String>, bool)>) -> std::io::Result<()> {
-    static IS_TERMINAL: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| stdout().is_terminal());
-    let cells = values.map(|(value, is_text)| {
-        let Some(mut text) = value.map(|text| if *IS_TERMINAL { printable(&text) } else { text }) else {
-            return String::new();
-        };
-        if is_text && text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err() {
-            text.insert(0, '\'');
-        }
-        if text.is_empty() || text.contains([',', '"', '\n', '\r']) {
-            format!("\"{}\"", text.replace('"', "\"\""))
-        } else {
-            text
-        }
-    });
-    writeln!(out, "{}", cells.collect::<Vec<_>>().join(","))
-}
-
-fn json_lines(out: &mut impl Write, batch: &RecordBatch) -> Result<()> {
-    let columns = batch.schema_ref().fields().iter().zip(batch.columns());
-    let members =
-        columns.map(|(field, values)| Ok((json::string(field.name()), json::column(values, json::holds_json(field))?)));
-    let (members, mut line) = (members.collect::<Result<Vec<_>>>()?, String::new());
-    for row in 0..batch.num_rows() {
-        line.clear();
-        json::object(&mut line, &members, row, true);
-        // Stored JSON keeps its own layout, in which a line end can only be space between tokens.
-        writeln!(out, "{}", line.replace(['\n', '\r'], " "))?;
-    }
-    Ok(())
 }

@@ -6,13 +6,15 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use quire_doors::flight::Flight;
-use quire_doors::{Port, Tls, health};
+use quire_doors::{Port, Tls, http, postgres};
 use quire_model::{Error, Result, error};
 use quire_reader::Issuer;
 use quire_store::Lease;
 use tokio::net::{TcpSocket, lookup_host};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use tracing::field::display;
 
 use crate::arguments::{Role, Serve, TlsFiles};
 use crate::client::tls_config;
@@ -79,35 +81,42 @@ pub async fn run(arguments: Serve) -> Result<()> {
     let ca = arguments.tls.tls_ca.as_deref();
     let tls = arguments.tls.identity().map(|(certificate, key)| Tls::open(certificate, key, ca)).transpose()?;
     let parts = parts(&arguments, &tls).await?;
-    let flight = match arguments.roles.contains(&Role::Reader) {
-        true => Some(Bound::to("flight-addr", &arguments.flight_addr).await?),
-        false => None,
-    };
-    let http = Bound::to("http-addr", &arguments.http_addr).await?.listen(&tls)?;
+    let mut bound = None;
+    if arguments.roles.contains(&Role::Reader) {
+        bound = Some((
+            Bound::to("flight-addr", &arguments.flight_addr).await?,
+            Bound::to("pg-addr", &arguments.pg_addr).await?,
+        ));
+    }
+    let http_port = Bound::to("http-addr", &arguments.http_addr).await?.listen(&tls)?;
     let (http_addr, serves, lease) =
-        (http.listener.local_addr()?, Arc::new(AtomicBool::new(false)), parts.lease.clone());
-    let serving = serves.clone();
-    tokio::spawn(health::serve(http, move || serving.load(Ordering::Relaxed) && lease.view().holds()));
+        (http_port.listener.local_addr()?, Arc::new(AtomicBool::new(false)), parts.lease.clone());
+    let (serving, stop, mut doors) = (serves.clone(), CancellationToken::new(), JoinSet::new());
+    let http =
+        http::Door::new(parts.spill_folder.clone(), move || serving.load(Ordering::Relaxed) && lease.view().holds());
+    doors.spawn(http.clone().serve(http_port, stop.clone()));
 
     // Without a quorum the start may never end.
     let node = tokio::select! { node = Node::start(parts) => node?, () = &mut ending => return Ok(()) };
-    let (flight, stop) = (flight.map(|flight| flight.listen(&tls)).transpose()?, CancellationToken::new());
-    let flight_addr =
-        flight.as_ref().map(|flight| flight.listener.local_addr()).transpose()?.map(tracing::field::display);
-    let mut door = match node.reader.clone().zip(flight) {
-        Some((reader, flight)) => tokio::spawn(Flight::new(reader).serve(flight, stop.clone())),
-        None => tokio::spawn(futures::FutureExt::map(stop.clone().cancelled_owned(), Ok)),
-    };
+    let (mut flight_addr, mut pg_addr) = (None, None);
+    if let Some((reader, (flight, pg))) = node.reader.clone().zip(bound) {
+        let (flight, pg) = (flight.listen(&tls)?, pg.listen(&tls)?);
+        (flight_addr, pg_addr) =
+            (Some(display(flight.listener.local_addr()?)), Some(display(pg.listener.local_addr()?)));
+        doors.spawn(Flight::new(reader.clone()).serve(flight, stop.clone()));
+        doors.spawn(postgres::serve(reader.clone(), pg, stop.clone()));
+        http.reader.get_or_init(|| reader);
+    }
     serves.store(true, Ordering::Relaxed);
-    tracing::info!(flight = flight_addr, http = %http_addr, data = %arguments.data.display(), "ready");
+    tracing::info!(flight = flight_addr, pg = pg_addr, http = %http_addr, data = %arguments.data.display(), "ready");
     let outcome = tokio::select! {
         () = ending => Ok(()),
         cause = node.failed() => Err(cause),
-        ended = &mut door => ended.map_err(std::io::Error::from)?,
+        Some(ended) = doors.join_next() => ended.map_err(std::io::Error::from)?,
     };
     serves.store(false, Ordering::Relaxed);
     stop.cancel();
-    if !door.is_finished() && tokio::time::timeout(DRAIN, door).await.is_err() {
+    if tokio::time::timeout(DRAIN, doors.join_all()).await.is_err() {
         tracing::warn!("stopping with calls still under way");
     }
     node.stop(outcome.is_ok()).await;

@@ -1,17 +1,12 @@
 //! `quire sql`.
 
 use std::io::{IsTerminal, stdin};
-use std::sync::Arc;
 use std::time::Instant;
 
-use arrow::array::{ArrayRef, NullArray, RecordBatch};
-use arrow::datatypes::{DataType, Field, Schema};
-use quire_doors::flight::refusal;
-use quire_model::convert::text;
+use quire_doors::parameters;
 use quire_model::names::shown;
-use quire_model::{Code, Error, Result, Type, error, refuse};
+use quire_model::{Code, Error, Result, refuse};
 use quire_reader::syntax::{self, Control, Statement};
-use serde_json::Value;
 
 use crate::arguments::{Format, Sql};
 use crate::client::Client;
@@ -86,63 +81,14 @@ impl Runner {
         if self.parameters.is_empty() {
             return print(self.client.run(text).await?, self.format, started).await;
         }
-        let mut prepared = self.client.prepare(text).await?;
-        let outcome = async {
-            let bound = self.bound(prepared.parameter_schema().map_err(refusal)?)?;
-            print(self.client.run_prepared(&mut prepared, bound).await?, self.format, started).await
-        };
-        outcome.await.and(prepared.close().await.map_err(refusal))
-    }
-
-    fn bound(&self, wanted: &Schema) -> Result<Option<RecordBatch>> {
-        let values = wanted.fields().iter().map(|field| {
-            let name = field.name().trim_start_matches('$');
-            let given = self.parameters.iter().rfind(|(given, _)| given == name);
-            value(
-                &given
-                    .ok_or_else(|| error!(UnknownParameter, "there is no value for ${name}; add --param {name}=…"))?
-                    .1,
-            )
-        });
-        let (fields, columns): (Vec<_>, Vec<_>) = values.collect::<Result<_>>()?;
-        Ok((!fields.is_empty()).then(|| RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)).transpose()?)
-    }
-}
-
-fn type_of(value: &Value) -> Type {
-    match value {
-        Value::Bool(_) => Type::Bool,
-        Value::Number(number) if number.is_i64() => Type::Int,
-        Value::Number(_) => Type::Float,
-        Value::String(_) | Value::Null => Type::String,
-        Value::Array(items) => {
-            let types = items.iter().filter(|item| !item.is_null()).map(type_of);
-            let common = types.reduce(|a, b| match (a, b) {
-                (Type::Int, Type::Float) | (Type::Float, Type::Int) => Type::Float,
-                (a, b) => {
-                    if a == b {
-                        a
-                    } else {
-                        Type::Json
-                    }
-                }
+        let given = |name: &str| self.parameters.iter().rfind(|(given, _)| given == name).map(|(_, json)| json);
+        let bind = |names: &[String]| {
+            let values = parameters::by_name(names, given).map_err(|mut missing| {
+                missing.message += "; add --param NAME=JSON";
+                missing
             });
-            match common.unwrap_or(Type::String) {
-                Type::Json => Type::Json,
-                element => Type::List(element.into()),
-            }
-        }
-        Value::Object(_) => Type::Json,
-    }
-}
-
-fn value(json: &str) -> Result<(Field, ArrayRef)> {
-    let value: Value =
-        serde_json::from_str(json).map_err(|cause| error!(BadText, "{} is not a value: {cause}", shown(json)))?;
-    let is_long_integer = value.is_number() && !value.is_i64() && !json.contains(['.', 'e', 'E']);
-    let ty = if is_long_integer { Type::Decimal { precision: 38, scale: 0 } } else { type_of(&value) };
-    match value {
-        Value::Null => Ok((Field::new("", DataType::Null, true), Arc::new(NullArray::new(1)))),
-        value => Ok((ty.arrow_field("", true), text::column([Some(value.as_str().unwrap_or(json))].into_iter(), &ty)?)),
+            parameters::row(values?.into_iter().map(|json| parameters::json_value(json)))
+        };
+        print(self.client.run_with(text, bind).await?, self.format, started).await
     }
 }

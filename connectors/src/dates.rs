@@ -48,9 +48,9 @@ fn by_pattern(written: &str, items: &[Item]) -> Option<Instant> {
     let date = parsed.to_naive_date().ok()?;
     match parsed.to_naive_time() {
         Ok(time) if rest.is_empty() => {
-            let micros =
-                date.and_time(time).and_utc().timestamp_micros() - i64::from(parsed.offset().unwrap_or(0)) * 1_000_000;
-            Some(Instant { micros, has_time: true, has_zone: parsed.offset().is_some() })
+            let local_micros = date.and_time(time).and_utc().timestamp_micros();
+            let micros = local_micros - i64::from(parsed.offset().unwrap_or(0)) * 1_000_000;
+            Some(Instant { micros, local_micros, has_time: true, has_zone: parsed.offset().is_some() })
         }
         _ => text::instant_on(date.to_epoch_days(), rest),
     }

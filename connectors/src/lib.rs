@@ -7,6 +7,7 @@ mod cells;
 mod columns;
 mod csv;
 mod dates;
+mod feed;
 mod header;
 mod json;
 mod load;
@@ -19,8 +20,9 @@ use std::sync::Arc;
 pub use columns::Target;
 pub use dates::DateFormat;
 pub use encoding_rs::Encoding;
-pub use load::{Load, Places};
+pub use load::Load;
 pub use numbers::DecimalMark;
+pub use source::GZIP_MAGIC;
 
 /// What the user has said about the files. Whatever is `None` is worked out from them.
 #[derive(Clone, Default)]
@@ -38,4 +40,19 @@ pub struct Options {
 pub trait Progress: Send + Sync {
     fn start(&self, pass: &'static str, bytes: u64);
     fn advance(&self, bytes: u64);
+}
+
+pub fn delimiter_named(text: &str) -> Result<u8, &'static str> {
+    match text.as_bytes() {
+        b"tab" | b"\\t" => Ok(b'\t'),
+        [one] if !b"\"\r\n".contains(one) => Ok(*one),
+        _ => Err("expected one ASCII character other than a quote, or `tab`"),
+    }
+}
+
+pub fn encoding_named(name: &str) -> Result<&'static Encoding, &'static str> {
+    let known = |name: &str| Encoding::for_label_no_replacement(name.as_bytes());
+    known(name)
+        .or_else(|| known(&name.replace(['-', '_'], "")))
+        .ok_or("expected a name such as windows-1252, latin1 or utf-16le")
 }

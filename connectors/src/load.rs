@@ -15,7 +15,7 @@ use crate::columns::{read_plainly, read_spelt, wider};
 use crate::csv::Csv;
 use crate::header::{self, Header, SAMPLE_BYTES};
 use crate::json::Json;
-use crate::source::{Format, Source, head};
+use crate::source::{Format, GZIP_MAGIC, Source, head};
 use crate::survey::{Survey, is_number, is_time};
 use crate::{Options, Target};
 
@@ -38,7 +38,7 @@ struct File {
 
 /// Says where a row of a load came from.
 #[derive(Debug, Default)]
-pub struct Places {
+pub(crate) struct Places {
     names: Vec<(String, &'static str)>,
     /// A row, its file and its line; later rows follow line by line, until the next entry.
     runs: Vec<(u64, usize, u64)>,
@@ -68,13 +68,24 @@ impl Places {
     }
 }
 
+fn in_file(name: String) -> impl Fn(Error) -> Error {
+    move |refusal| refusal.within(printable(&name))
+}
+
+fn unpacked_bytes(parquet: &ParquetRecordBatchReaderBuilder<std::fs::File>) -> u64 {
+    parquet
+        .metadata()
+        .row_groups()
+        .iter()
+        .fold(0, |sum, group| sum.saturating_add(group.total_byte_size().unsigned_abs()))
+}
+
 fn damaged(cause: impl std::fmt::Display) -> Error {
     error!(BadFile, "it is not a readable Parquet file: {cause}")
 }
 
 impl File {
-    fn open(path: &std::path::Path, target: &Target, options: &Options) -> Result<Self> {
-        let source = Source::open(path, options)?;
+    fn open(source: Source, target: &Target, options: &Options) -> Result<Self> {
         let find = || header::find(&head(source.text(options, false), SAMPLE_BYTES)?, options.delimiter, target);
         Ok(Self {
             header: (source.format == Format::Csv).then(find).transpose()?,
@@ -137,9 +148,34 @@ impl File {
 impl Load {
     /// Works out the schema, which may take a pass over the files. With `names_files`, each row's `_source` is its file.
     pub fn plan(paths: &[PathBuf], target: Target, options: Options, names_files: bool) -> Result<Self> {
-        let in_file = |name: String| move |refusal: Error| refusal.within(printable(&name));
-        let open = |path: &PathBuf| File::open(path, &target, &options).map_err(in_file(path.display().to_string()));
-        let mut files = paths.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let open = |path: &PathBuf| {
+            let file = Source::open(path, &options).and_then(|source| File::open(source, &target, &options));
+            file.map_err(in_file(path.display().to_string()))
+        };
+        Self::of(paths.iter().map(open).collect::<Result<_>>()?, target, options, names_files)
+    }
+
+    /// For a file that a client has sent, and that has been unpacked. What it holds may be as large as `most_bytes`.
+    pub fn of_upload(
+        file: std::fs::File,
+        name: String,
+        most_bytes: u64,
+        target: Target,
+        options: Options,
+    ) -> Result<Self> {
+        let mut magic = [0; 2];
+        if std::os::unix::fs::FileExt::read_exact_at(&file, &mut magic, 0).is_ok() && magic == GZIP_MAGIC {
+            refuse!(BadFile, "{name} is gzipped twice");
+        }
+        let file = Source::of(file, name.clone(), &options).and_then(|source| File::open(source, &target, &options));
+        let file = file.map_err(in_file(name))?;
+        if file.source.format == Format::Parquet && unpacked_bytes(&file.parquet()?) > most_bytes {
+            refuse!(Limit, "an upload is at most {} MiB, unpacked", most_bytes >> 20);
+        }
+        Self::of(vec![file], target, options, false)
+    }
+
+    fn of(mut files: Vec<File>, target: Target, options: Options, names_files: bool) -> Result<Self> {
         options
             .progress
             .iter()
@@ -179,7 +215,7 @@ impl Load {
     }
 
     /// Hands each batch to `send`, and stops early if that returns false.
-    pub fn read(&self, places: &mut Places, mut send: impl FnMut(RecordBatch) -> bool) -> Result<()> {
+    pub(crate) fn read(&self, places: &mut Places, mut send: impl FnMut(RecordBatch) -> bool) -> Result<()> {
         self.options.progress.iter().for_each(|progress| progress.start("loading", self.bytes()));
         let schema = self.schema();
         for file in &self.files {
@@ -271,8 +307,7 @@ impl Load {
     ) -> Result<bool> {
         let (reader, first_row) = (file.parquet()?, places.rows);
         let rows = reader.metadata().file_metadata().num_rows().max(1) as u64;
-        let bytes: i64 = reader.metadata().row_groups().iter().map(|group| group.total_byte_size()).sum();
-        let batch_rows = (CHUNK_BYTES as u64 / (bytes as u64 / rows).max(1)).clamp(1, CHUNK_ROWS as u64);
+        let batch_rows = (CHUNK_BYTES as u64 / (unpacked_bytes(&reader) / rows).max(1)).clamp(1, CHUNK_ROWS as u64);
         for batch in reader.with_batch_size(batch_rows as usize).build().map_err(damaged)? {
             for batch in ipc::split(batch.map_err(damaged)?, 4 * CHUNK_BYTES) {
                 let rows_before = places.rows;

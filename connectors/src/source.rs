@@ -11,6 +11,8 @@ use quire_model::{Error, Result, error, refuse};
 
 use crate::{Options, Progress};
 
+pub const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Format {
     Csv,
@@ -73,9 +75,14 @@ impl Source {
             Some("-") => spooled(io::stdin())?,
             _ => File::open(path).and_then(|file| if file.metadata()?.is_file() { Ok(file) } else { spooled(file) })?,
         };
-        let (name, bytes) = (path.display().to_string(), file.metadata()?.len());
+        Self::of(file, path.display().to_string(), options)
+    }
+
+    /// The end of the name tells the format, if it is a usual one.
+    pub fn of(file: File, name: String, options: &Options) -> Result<Self> {
+        let bytes = file.metadata()?.len();
         let mut source = Self { name, format: Format::Csv, bytes, file: Arc::new(file), is_gzipped: false };
-        source.is_gzipped = head(source.contents(None), 2)? == [0x1f, 0x8b];
+        source.is_gzipped = head(source.contents(None), 2)? == GZIP_MAGIC;
         let (magic, name) = (head(source.contents(None), 4)?, source.name.to_lowercase());
         let extension = name.trim_end_matches(".gz").rsplit_once('.').map_or("", |(_, extension)| extension);
         source.format = match (magic.as_slice(), extension) {

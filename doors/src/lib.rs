@@ -1,7 +1,16 @@
 //! The wire protocols. A door only translates: it finds the caller, calls the reader, and encodes what comes back.
 
+mod callers;
 pub mod flight;
-pub mod health;
+pub mod formats;
+mod grpc;
+pub mod http;
+pub mod mcp;
+pub mod parameters;
 mod port;
+pub mod postgres;
+mod status;
+mod tls;
 
-pub use port::{Port, Tls};
+pub use port::Port;
+pub use tls::Tls;

@@ -1,105 +1,154 @@
-//! A listening port, with TLS or without, and who is at the other end of a call.
+//! A listening port, with TLS or without, and who is at the other end of a connection.
 
+use std::io::{self, IoSlice};
 use std::net::{IpAddr, Ipv4Addr};
-use std::path::Path;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::Router;
 use axum::http::Extensions;
-use futures::{StreamExt, TryStreamExt};
-use quire_model::{Error, Result, error};
+use futures::{Stream, StreamExt, stream};
+use quire_model::{Result, error};
 use quire_reader::Proof;
-use tokio::net::TcpListener;
-use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio_rustls::rustls::server::WebPkiClientVerifier;
-use tokio_rustls::rustls::{RootCertStore, ServerConfig, crypto};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_rustls::server::TlsStream;
+use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Server;
-use tonic::transport::server::{TcpConnectInfo, TcpIncoming, TlsConnectInfo};
+use tonic::transport::server::Connected;
+
+use crate::Tls;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_HANDSHAKES: usize = 1024;
-
-#[derive(Clone)]
-pub struct Tls(TlsAcceptor);
-
-fn unusable<E: std::fmt::Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |cause| error!(BadParameter, "{} cannot be used for TLS: {cause}", path.display())
-}
-
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let all: Vec<_> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect).map_err(unusable(path))?;
-    if all.is_empty() { Err(unusable(path)("it holds no PEM certificate")) } else { Ok(all) }
-}
-
-impl Tls {
-    /// From PEM files. With a CA, a client may show a certificate, which must then be one of that CA's.
-    pub fn open(certificate: &Path, key: &Path, ca: Option<&Path>) -> Result<Self> {
-        #[expect(
-            deprecated,
-            reason = "it lacks post-quantum key exchange, and is the provider that the clients here use"
-        )]
-        let provider = Arc::new(crypto::ring::default_provider());
-        let clients = match ca {
-            None => WebPkiClientVerifier::no_client_auth(),
-            Some(ca) => {
-                let mut roots = RootCertStore::empty();
-                certificates(ca)?.into_iter().try_for_each(|root| roots.add(root)).map_err(unusable(ca))?;
-                let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-                clients.allow_unauthenticated().build().map_err(unusable(ca))?
-            }
-        };
-        // The library's error may quote a line of the file.
-        let secret = PrivateKeyDer::from_pem_slice(&std::fs::read(key).map_err(unusable(key))?);
-        let secret = secret.map_err(|_| unusable(key)("it holds no unencrypted PEM private key"))?;
-        let config = ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-        let config = config.map_err(unusable(certificate))?.with_client_cert_verifier(clients);
-        let mut config = config.with_single_cert(certificates(certificate)?, secret).map_err(unusable(key))?;
-        config.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-        Ok(Self(Arc::new(config).into()))
-    }
-}
+/// Of one port. A further one is closed at once.
+const MAX_CONNECTIONS: usize = 4096;
+/// After the system has refused to accept, as it does when it is out of file handles.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Port {
     pub listener: TcpListener,
     pub tls: Option<Tls>,
 }
 
+#[derive(Clone)]
+pub(crate) struct Peer {
+    pub address: IpAddr,
+    /// The one common name of a certificate that the handshake has verified, and when that expires.
+    certified: Option<(String, u64)>,
+}
+
+pub(crate) struct Socket {
+    pub stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
+    pub peer: Peer,
+    _place: OwnedSemaphorePermit,
+}
+
+/// The connections as they come, before any TLS.
+pub(crate) fn sockets(listener: TcpListener) -> impl Stream<Item = Socket> + Send {
+    let next = async |(listener, places): (TcpListener, Arc<Semaphore>)| loop {
+        let Ok((stream, address)) = listener.accept().await else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        if let (Ok(_place), Ok(())) = (places.clone().try_acquire_owned(), stream.set_nodelay(true)) {
+            let peer = Peer { address: address.ip(), certified: None };
+            return Some((Socket { stream: Either::Left(stream), peer, _place }, (listener, places)));
+        }
+    };
+    stream::unfold((listener, Arc::new(Semaphore::new(MAX_CONNECTIONS))), next)
+}
+
 impl Port {
     /// Serves until `stop`, and then until the calls under way have ended.
     pub async fn serve(self, mut server: Server, routes: Router, stop: CancellationToken) -> Result<()> {
-        let (server, stop) = (server.add_routes(routes.into()), stop.cancelled_owned());
-        let incoming = TcpIncoming::from(self.listener).with_nodelay(Some(true));
-        let served = match self.tls {
-            None => server.serve_with_incoming_shutdown(incoming, stop).await,
-            Some(Tls(acceptor)) => {
-                let shaken = incoming.map_ok(move |socket| {
-                    let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, acceptor.accept(socket));
-                    async { Ok(handshake.await.ok().and_then(Result::ok)) }
-                });
-                let secured = shaken.try_buffer_unordered(MAX_HANDSHAKES).filter_map(async |socket| socket.transpose());
-                server.serve_with_incoming_shutdown(secured, stop).await
-            }
+        let secured = move |socket: Socket| {
+            let tls = self.tls.clone();
+            async move { if let Some(tls) = tls { socket.secured(&tls).await.ok() } else { Some(socket) } }
         };
-        served.map_err(|cause| error!(Io, "a door has failed: {cause}"))
+        let incoming = sockets(self.listener).map(secured).buffer_unordered(MAX_CONNECTIONS);
+        let incoming = incoming.filter_map(async |socket| socket.map(io::Result::Ok));
+        let served = server.add_routes(routes.into()).serve_with_incoming_shutdown(incoming, stop.cancelled_owned());
+        served.await.map_err(|cause| error!(Io, "a door has failed: {cause}"))
     }
 }
 
-pub(crate) fn peer_address(call: &Extensions) -> IpAddr {
-    let socket = call
-        .get::<TcpConnectInfo>()
-        .or_else(|| call.get::<TlsConnectInfo<TcpConnectInfo>>().map(TlsConnectInfo::get_ref));
-    socket.and_then(TcpConnectInfo::remote_addr).map_or(Ipv4Addr::UNSPECIFIED.into(), |address| address.ip())
+impl Socket {
+    /// Whether the other end has closed, even if not all that it sent has been read. It waits while there is no input.
+    pub async fn has_closed(&mut self) -> bool {
+        let plain = match &self.stream {
+            Either::Left(plain) => plain,
+            Either::Right(secured) => secured.get_ref().0,
+        };
+        plain.ready(Interest::READABLE).await.map_or(true, Ready::is_read_closed)
+    }
+
+    pub async fn secured(self, tls: &Tls) -> io::Result<Self> {
+        let Either::Left(plain) = self.stream else { return Ok(self) };
+        let stream = tokio::time::timeout(HANDSHAKE_TIMEOUT, tls.0.accept(plain)).await??;
+        let certified = stream.get_ref().1.peer_certificates().and_then(|chain| certified(chain.first()?));
+        Ok(Self { stream: Either::Right(stream.into()), peer: Peer { certified, ..self.peer }, _place: self._place })
+    }
 }
 
-/// The client's certificate, which the handshake has verified, if it has exactly one common name.
-pub(crate) fn peer_certificate(call: &Extensions) -> Option<Proof> {
-    let chain = call.get::<TlsConnectInfo<TcpConnectInfo>>()?.peer_certs()?;
-    let (_, certificate) = x509_parser::parse_x509_certificate(chain.first()?).ok()?;
+fn certified(certificate: &[u8]) -> Option<(String, u64)> {
+    let (_, certificate) = x509_parser::parse_x509_certificate(certificate).ok()?;
     let [name] = certificate.subject().iter_common_name().collect::<Vec<_>>()[..] else { return None };
-    let expires = certificate.validity().not_after.timestamp().try_into().ok()?;
-    Some(Proof::Certificate { user: name.as_str().ok()?.into(), expires })
+    Some((name.as_str().ok()?.into(), certificate.validity().not_after.timestamp().try_into().ok()?))
+}
+
+impl Peer {
+    pub fn of(call: &Extensions) -> &Self {
+        static UNKNOWN: Peer = Peer { address: IpAddr::V4(Ipv4Addr::UNSPECIFIED), certified: None };
+        call.get().unwrap_or(&UNKNOWN)
+    }
+
+    /// Its certificate, if that is of the user who is named, or none is.
+    pub fn certificate_of(&self, named: &str) -> Option<Proof> {
+        let (user, expires) = self.certified.clone().filter(|(user, _)| named.is_empty() || user == named)?;
+        Some(Proof::Certificate { user, expires })
+    }
+}
+
+impl Connected for Socket {
+    type ConnectInfo = Peer;
+
+    fn connect_info(&self) -> Peer {
+        self.peer.clone()
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+        slices: &[IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write_vectored(context, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
 }

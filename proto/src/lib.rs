@@ -12,3 +12,10 @@ pub use remote::{Remote, Transport, unknown};
 use remote::{decoded, encoded};
 
 include!(concat!(env!("OUT_DIR"), "/quire.rs"));
+
+/// The gRPC door's service.
+pub mod v1 {
+    include!(concat!(env!("OUT_DIR"), "/quire.v1.rs"));
+
+    pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/quire.v1.bin"));
+}

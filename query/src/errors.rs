@@ -29,6 +29,17 @@ const WORDS: &[(&str, Code)] = &[
     ("not supported", Code::NotSupported),
 ];
 
+const OTHER_SUBQUERY: &str = "this form of subquery is not supported; write it as a join";
+
+/// What DataFusion lacks, in its words and in ours.
+const LACKING: &[(&str, &str)] = &[
+    ("Physical plan does not support", OTHER_SUBQUERY),
+    ("subquery can only be used in", OTHER_SUBQUERY),
+    ("sqltorel: Collate", "text sorts by code point, and COLLATE takes only collations that do, such as \"C\""),
+    ("operator 'AtArrow'", "@> takes two lists; for JSON, compare what ->> gives"),
+    ("Invalid function 'set_config'", "set_config is an output of a SELECT that has no FROM, WHERE or LIMIT"),
+];
+
 pub(crate) trait Refused<T> {
     fn refused(self) -> Result<T>;
 }
@@ -84,6 +95,11 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
         DataFusionError::Plan(_) if whole.contains(crate::govern::STORED_MARK) && whole.contains("GROUP BY") => {
             error!(Grouping, "a write cannot hold an aggregate outside a subquery")
         }
+        DataFusionError::Plan(cause) | DataFusionError::NotImplemented(cause)
+            if let Some((_, own)) = LACKING.iter().find(|(words, _)| cause.contains(words)) =>
+        {
+            error!(NotSupported, "{own}")
+        }
         DataFusionError::ArrowError(cause, _) => cause.as_ref().into(),
         DataFusionError::SQL(cause, _) => syntax(cause),
         DataFusionError::SchemaError(cause, _) => match cause.as_ref() {
@@ -106,9 +122,6 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
             }
         },
         DataFusionError::Collection(causes) if !causes.is_empty() => refusal(&causes[0]),
-        DataFusionError::NotImplemented(cause) if cause.starts_with("Physical plan does not support") => {
-            error!(NotSupported, "this form of subquery is not supported; write it as a join")
-        }
         DataFusionError::NotImplemented(cause) => error!(NotSupported, "{}", tidied(cause)),
         DataFusionError::ResourcesExhausted(cause) => error!(OutOfMemory, "out of memory: {cause}"),
         DataFusionError::Plan(cause) if cause.starts_with("Invalid function") => {

@@ -18,6 +18,7 @@ use crate::{Rows, Scope, system};
 
 /// The key of a table's schema metadata that says whether it is a `table`, a `collection` or a `view`.
 pub const KIND_KEY: &str = "quire.kind";
+pub const INFO_COLUMNS: [&str; 3] = ["kind", "name", "definition"];
 
 fn kind(relation: &Relation) -> &'static str {
     match relation {
@@ -59,7 +60,7 @@ pub fn listing(scope: &Scope, with_fields: bool) -> Result<Vec<Listed>> {
     Ok(listed)
 }
 
-fn table_schema(scope: &Scope, relation: &Relation) -> Result<SchemaRef> {
+pub(crate) fn table_schema(scope: &Scope, relation: &Relation) -> Result<SchemaRef> {
     let fields: Vec<_> = match relation {
         Relation::Table(table) => table.visible_fields().map(|field| client_field(&field.arrow())).collect(),
         Relation::View(view) => match Planner::new(scope).view(view) {
@@ -102,11 +103,12 @@ pub fn info(scope: &Scope, table: Option<&str>) -> Result<Rows> {
         Some((_, Relation::Table(table))) => [parts(table), rules(scope, table)].concat(),
         Some(view) => vec![summary(view)],
     };
-    Rows::of(vec![
-        ("kind", text(rows.iter().map(|row| row.0))),
-        ("name", text(rows.iter().map(|row| row.1.as_str()))),
-        ("definition", text(rows.iter().map(|row| row.2.as_str()))),
-    ])
+    let columns = [
+        text(rows.iter().map(|row| row.0)),
+        text(rows.iter().map(|row| row.1.as_str())),
+        text(rows.iter().map(|row| row.2.as_str())),
+    ];
+    Rows::of(INFO_COLUMNS.into_iter().zip(columns).collect())
 }
 
 fn parts(table: &Table) -> Vec<(&'static str, String, String)> {

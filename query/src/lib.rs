@@ -3,6 +3,7 @@
 //! Nothing here commits or defines. A query becomes a stream, a write becomes a write set, and a definition becomes
 //! a change of the catalog; the reader sends them on.
 
+mod changes;
 pub mod define;
 mod engine;
 mod errors;
@@ -11,21 +12,25 @@ mod info;
 mod notes;
 mod output;
 mod plan;
+mod postgres;
 mod reads;
 mod scan;
 mod scope;
 mod search;
+mod shortcut;
 pub mod syntax;
 mod system;
 mod when;
 pub mod write;
 
+pub use changes::{Watched, changes};
 pub use datafusion::execution::memory_pool::MemoryReservation as Reservation;
 pub use engine::{Engine, Governance};
-pub use info::{KIND_KEY, Listed, info, listing};
+pub use info::{INFO_COLUMNS, KIND_KEY, Listed, info, listing};
 pub use notes::Notes;
 pub use output::Rows;
-pub use plan::{describe, explain, query};
+pub use plan::{describe, explain, parameter_types, query, settings_of};
 pub use reads::{Reads, merge_footprint};
 pub use scope::{Branch, Scope};
+pub use shortcut::shortcut;
 pub use when::settled;

@@ -14,7 +14,10 @@ struct Noted {
     tables: BTreeSet<String>,
     past_commit: Option<CommitId>,
     is_momentary: bool,
+    is_personal: bool,
     has_search: bool,
+    has_subqueries_by_row: bool,
+    subqueries: usize,
 }
 
 impl Notes {
@@ -28,6 +31,22 @@ impl Notes {
 
     pub(crate) fn has_search(&self) -> bool {
         self.0.lock().has_search
+    }
+
+    /// It is no use offering its subqueries to DataFusion.
+    pub(crate) fn needs_subqueries_by_row(&self) {
+        self.0.lock().has_subqueries_by_row = true;
+    }
+
+    pub(crate) fn has_subqueries_by_row(&self) -> bool {
+        self.0.lock().has_subqueries_by_row
+    }
+
+    /// A number that none of its other subqueries has.
+    pub(crate) fn next_subquery(&self) -> usize {
+        let mut noted = self.0.lock();
+        noted.subqueries += 1;
+        noted.subqueries
     }
 
     /// How it has reached rows, such as `scan` or `key index, scan`; empty if no table was read.
@@ -57,6 +76,16 @@ impl Notes {
     /// It has used something that the next statement may find changed, such as the time.
     pub(crate) fn used_the_moment(&self) {
         self.0.lock().is_momentary = true;
+    }
+
+    pub(crate) fn used_the_caller(&self) {
+        self.0.lock().is_personal = true;
+    }
+
+    /// Whether what was planned would be the same for any caller, at any time.
+    pub(crate) fn is_timeless(&self) -> bool {
+        let noted = self.0.lock();
+        !noted.is_momentary && !noted.is_personal
     }
 
     pub(crate) fn is_momentary(&self) -> bool {

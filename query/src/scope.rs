@@ -58,6 +58,11 @@ impl Scope {
         self.branch.as_ref().map_err(Clone::clone)
     }
 
+    /// For planning something that the statement does not itself read.
+    pub(crate) fn apart(&self) -> Self {
+        Self { notes: Arc::default(), ..self.clone() }
+    }
+
     /// With no rules applied.
     pub async fn open(&self, table: &Table) -> Result<TableReader> {
         self.branch()?.snapshot.open(table.id, &self.engine.files).await

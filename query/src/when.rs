@@ -1,17 +1,15 @@
 //! Which times a table is read at: from its own clauses, else from its statement's, else from the settings.
 
-use std::sync::Arc;
-
 use arrow::array::{Array, AsArray};
-use arrow::datatypes::{Int64Type, Schema, TimestampMicrosecondType};
-use datafusion::common::DFSchema;
+use arrow::datatypes::{Int64Type, TimestampMicrosecondType};
 use datafusion::sql::sqlparser::ast::Expr;
 use quire_model::convert::convert;
-use quire_model::{Code, CommitId, Moment, Period, Result, Timestamp, Type, Window, error, ipc, refuse};
+use quire_model::{Code, CommitId, Moment, Period, Result, Timestamp, Type, Window, error, refuse};
+use quire_proto::Right;
 use quire_store::Snapshot;
 
 use crate::Scope;
-use crate::plan::{Planner, has_subquery};
+use crate::plan::constant;
 use crate::syntax::{Axis, Span};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -56,6 +54,11 @@ impl When {
 
     pub fn without_valid_time(self) -> Self {
         Self { valid: None, ..self }
+    }
+
+    /// What it takes to read a table at these times.
+    pub fn rights(self) -> &'static [Right] {
+        if self == Self::default() { &[Right::Select] } else { &[Right::Select, Right::History] }
     }
 
     pub fn is_point(self) -> bool {
@@ -158,13 +161,7 @@ fn value(scope: &Scope, written: &Expr, ty: &Type, stand_in: i64) -> Result<Opti
     if scope.is_described {
         return Ok(Some(stand_in));
     }
-    let (planner, nothing) = (Planner::new(scope), DFSchema::empty());
-    let expression = planner.expression(written.clone(), &nothing)?;
-    if has_subquery(&expression) {
-        refuse!(NotSupported, "a time or a commit cannot be a subquery; give it as a parameter");
-    }
-    let given =
-        planner.formula(expression, &nothing)?.evaluate(&ipc::batch(Arc::new(Schema::empty()), Vec::new(), 1)?)?;
+    let given = constant(scope, written, "a time or a commit")?;
     if *ty == Type::Timestamptz && given.data_type().is_numeric() {
         refuse!(TypeMismatch, "a time is needed, not a number; for a commit, write AS OF COMMIT");
     }

@@ -69,7 +69,7 @@ impl Call<'_> {
             return Ok(None);
         };
         let (count, access_path) = (Some(settled.request.count), scope.notes.access_path());
-        Ok(Some(Outcome { rows: prepared.result(scope, settled, committed).await?, count, access_path }))
+        Ok(Some(Outcome { count, access_path, ..Outcome::of(prepared.result(scope, settled, committed).await?) }))
     }
 
     /// `None` if the request lost, and should be tried again on a new snapshot.

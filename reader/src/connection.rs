@@ -111,10 +111,25 @@ impl Connection {
         }
     }
 
+    pub fn last_commit(&self) -> Option<CommitId> {
+        self.state.lock().last_commit
+    }
+
+    /// It starts with these settings, and `RESET` goes back to them.
+    pub(crate) fn with_defaults(self, defaults: Arc<Settings>) -> Self {
+        self.state.lock().settings = Layers::of(defaults.clone());
+        Self { defaults, ..self }
+    }
+
     /// Tells the connection's open transaction from its earlier ones.
     pub fn transaction_number(&self) -> Option<u64> {
         let state = self.state.lock();
         state.transaction.as_ref().map(|_| state.transactions_begun)
+    }
+
+    /// How many savepoints the open transaction has, between two statements.
+    pub fn savepoints(&self) -> Option<usize> {
+        self.state.lock().transaction.as_ref().map(|transaction| transaction.savepoints())
     }
 
     /// Whether an error has left the open transaction able only to roll back.

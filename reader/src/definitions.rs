@@ -19,12 +19,22 @@ const MAX_TRIES: usize = 20;
 /// The catalog keeps every definition's text for good, so it keeps only the start of a long one.
 const MAX_KEPT_BYTES: usize = 16 << 10;
 
+/// Repeats a definition that has lost to another. The inner result is that of sending it.
+async fn until_won<T, Attempt: Future<Output = Result<Result<T>>>>(attempt: impl Fn() -> Attempt) -> Result<T> {
+    for _ in 0..MAX_TRIES {
+        match attempt().await? {
+            Err(lost) if lost.code == Code::Conflict => {}
+            outcome => return outcome,
+        }
+    }
+    attempt().await?
+}
+
 impl Call<'_> {
     pub(crate) async fn define(&self, definition: &Definition) -> Result<()> {
         define::authorize(&self.scope().await?, definition)?;
         let _alone = self.interrupt.guard(async { Ok(self.reader.defining.lock().await) }).await?;
-        let mut tries = 0;
-        loop {
+        let attempt = || async {
             let checked = async {
                 let turn = self.hold_still(define::checked_table(definition)).await?;
                 let scope = self.scope().await?;
@@ -38,23 +48,18 @@ impl Call<'_> {
                 Ok((proposal, scope, turn))
             };
             let (proposal, scope, turn) = self.interrupt.guard(checked).await?;
-            match self.send(&scope, proposal, turn).await {
-                Err(lost) if lost.code == Code::Conflict && tries < MAX_TRIES => tries += 1,
-                outcome => return outcome,
-            }
-        }
+            Ok(self.send(&scope, proposal, turn).await)
+        };
+        until_won(attempt).await
     }
 
     /// For a definition that is checked against the catalog alone. Returns the scope that it was made in.
     pub(crate) async fn define_by(&self, propose: impl Fn(&Scope) -> Result<Proposal>) -> Result<Scope> {
-        let mut tries = 0;
-        loop {
+        let attempt = || async {
             let scope = self.scope().await?;
-            match self.send(&scope, propose(&scope)?, None).await {
-                Err(lost) if lost.code == Code::Conflict && tries < MAX_TRIES => tries += 1,
-                outcome => return outcome.map(|()| scope),
-            }
-        }
+            Ok(self.send(&scope, propose(&scope)?, None).await.map(|()| scope))
+        };
+        until_won(attempt).await
     }
 
     /// A reader that does not answer has no say.
@@ -149,23 +154,20 @@ impl Reader {
     pub fn drop_abandoned(&self) -> impl Future<Output = ()> + use<> {
         let (defining, lease) = (self.defining.clone(), self.lease.clone());
         let (coordinator, clock) = (self.coordinator.clone(), self.engine.clock.clone());
-        let attempt = async move || {
-            let (_alone, view) = (defining.lock().await, lease.view());
-            let drop = Vec::from_iter(view.catalog.unnamed.iter().filter(|entry| view.is_abandoned(entry)).cloned());
-            if !drop.is_empty() {
-                let (based_on, principal, time) = (view.catalog.version, ROOT.into(), clock.now().0);
-                let definition = quire_proto::Definition { based_on, drop, principal, time, ..Default::default() };
-                coordinator.define(definition).await?;
-            }
-            Result::<()>::Ok(())
-        };
         async move {
-            for tries_left in (0..MAX_TRIES).rev() {
-                match attempt.clone()().await {
-                    Ok(()) => return,
-                    Err(cause) if tries_left == 0 => tracing::warn!(%cause, "a table without a name stays for now"),
-                    Err(_) => {}
+            let attempt = || async {
+                let (_alone, view) = (defining.lock().await, lease.view());
+                let drop =
+                    Vec::from_iter(view.catalog.unnamed.iter().filter(|entry| view.is_abandoned(entry)).cloned());
+                if !drop.is_empty() {
+                    let (based_on, principal, time) = (view.catalog.version, ROOT.into(), clock.now().0);
+                    let definition = quire_proto::Definition { based_on, drop, principal, time, ..Default::default() };
+                    return Ok(coordinator.define(definition).await.map(|_| ()).map_err(Error::from));
                 }
+                Ok(Ok(()))
+            };
+            if let Err(cause) = until_won(attempt).await {
+                tracing::warn!(%cause, "a table without a name stays for now");
             }
         }
     }

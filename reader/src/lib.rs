@@ -5,6 +5,7 @@
 mod commit;
 mod connection;
 mod definitions;
+mod describe;
 mod fill;
 mod interrupt;
 mod login;
@@ -18,17 +19,18 @@ mod turn;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{Schema, SchemaRef};
+use arrow::datatypes::Schema;
 pub use connection::Connection;
 use futures::{FutureExt, StreamExt};
+pub use interrupt::Timeout;
 pub use login::{Issuer, Origin, Proof, is_token};
 use quire_model::catalog::{Catalog, Level, MAIN};
 use quire_model::settings::Settings;
-use quire_model::{BranchId, Code, Error, Result, Table, Type, error, ipc, refuse};
+use quire_model::{BranchId, Code, Error, Result, Type, error, ipc, refuse};
 use quire_proto::{Coordinator, Indexer, Node, Writer};
-use quire_query::syntax::{Control, Parsed, Statement};
-use quire_query::{Engine, Scope};
-pub use quire_query::{Listed, Rows, syntax};
+use quire_query::Engine;
+use quire_query::syntax::{Control, Parsed, Script, Statement, Wire};
+pub use quire_query::{Listed, Rows, Watched, syntax};
 use quire_store::{Branches, Lease};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -82,14 +84,16 @@ impl Request {
 /// When this is returned a write has taken effect. A query runs as its rows are read.
 pub struct Outcome {
     pub rows: Rows,
-    /// How many rows a write changed.
+    /// How many rows a write changed, or a query gave that has run to its end already.
     pub count: Option<u64>,
     pub access_path: String,
+    /// Of a query that is still running.
+    pub timeout: Timeout,
 }
 
 impl Outcome {
     fn of(rows: Rows) -> Self {
-        Self { rows, count: None, access_path: String::new() }
+        Self { rows, count: None, access_path: String::new(), timeout: Timeout::default() }
     }
 
     fn written(count: u64, commit: Option<u64>) -> Result<Self> {
@@ -139,11 +143,39 @@ impl Reader {
         Ok(self.lease.held().await?.catalog.clone())
     }
 
+    /// It rises with each definition.
+    pub fn catalog_version(&self) -> u64 {
+        self.catalog().version
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.lease.view().holds()
+    }
+
     pub fn parse(&self, text: &str) -> Result<Arc<Parsed>> {
-        let is_within_limit = text.len() <= quire_model::limits::STATEMENT_BYTES;
-        let _memory =
-            is_within_limit.then(|| self.engine.reserve("parsing", syntax::memory_to_parse(text))).transpose()?;
+        let parsed = self.parse_for_wire(text)?;
+        if matches!(
+            parsed.wire,
+            Some(Wire::CopyIn { .. } | Wire::CopyOut(_) | Wire::Declare { .. } | Wire::Fetch { .. })
+        ) {
+            refuse!(NotSupported, "{} needs a connection on the Postgres wire", parsed.verb);
+        }
+        Ok(parsed)
+    }
+
+    /// For the door that does the statement's [`Wire`] part.
+    pub fn parse_for_wire(&self, text: &str) -> Result<Arc<Parsed>> {
+        let _memory = self.room_to_parse(text)?;
         syntax::parse(text).map(Arc::new)
+    }
+
+    pub fn split<'a>(&self, text: &'a str) -> Result<Script<'a>> {
+        self.room_to_parse(text).map(|_memory| syntax::split(text))
+    }
+
+    fn room_to_parse(&self, text: &str) -> Result<Option<quire_query::Reservation>> {
+        let is_within_limit = text.len() <= quire_model::limits::STATEMENT_BYTES;
+        is_within_limit.then(|| self.engine.reserve("parsing", syntax::memory_to_parse(text))).transpose()
     }
 
     pub async fn execute(&self, connection: &Connection, request: Request) -> Result<Outcome> {
@@ -153,7 +185,7 @@ impl Reader {
         let mut call = self.call(connection, &statement, &settings, cancel).await.inspect_err(fail)?;
         let parameters = checked_parameters(&statement, parameters).inspect_err(fail);
         call.parameters = parameters.map_err(|refusal| call.trail.refused(refusal))?;
-        let is_query = matches!(statement.statement, Statement::Query(_) | Statement::Explain { .. });
+        let is_query = statement.statement.is_query();
         // Boxed, since it is large, and each future around it would copy it.
         let running = Box::pin(async {
             // A query or a write is recorded once its tables are known.
@@ -162,7 +194,10 @@ impl Reader {
             }
             match transaction.clone() {
                 Some(transaction) => Box::pin(call.run_in(transaction, rows)).await,
-                None => call.run(rows).await,
+                None => {
+                    call.check_writable()?;
+                    call.run(rows).await
+                }
             }
         });
         let running = async {
@@ -177,7 +212,7 @@ impl Reader {
         let outcome = call.trail.follow(running).await.map_err(|refusal| unless_unpinned(&lease, session, refusal));
         self.note_visit(connection);
         let mut outcome = outcome.map_err(|refusal| call.trail.refused(refusal))?;
-        if is_query {
+        if is_query && outcome.count.is_none() {
             call.trail.begin().inspect_err(fail)?;
             let identity = connection.identity.clone();
             let batches = call.interrupt.clone().guard_rows(outcome.rows.batches);
@@ -188,6 +223,7 @@ impl Reader {
                     batch.map_err(|refusal| unless_unpinned(&lease, session, refusal))
                 }
             });
+            outcome.timeout = call.interrupt.timeout.clone();
             outcome.rows.batches = call.trail.clone().follow_rows(batches.boxed());
         } else {
             call.trail.facts.lock().row_count = outcome.count;
@@ -202,67 +238,6 @@ impl Reader {
         let settings = settings.unwrap_or_else(|_| connection.state.lock().settings.current.clone());
         let text = &text[..text.floor_char_boundary(quire_model::limits::STATEMENT_BYTES)];
         self.trail(connection, &settings, syntax::without_secrets(text).into(), false).refused(refusal)
-    }
-
-    /// The columns of the statement's result and of its parameters, as far as they can be told without running it.
-    pub async fn describe(
-        &self,
-        connection: &Connection,
-        statement: &Parsed,
-        settings: &[(String, String)],
-    ) -> Result<(SchemaRef, SchemaRef)> {
-        let call = self.call(connection, statement, settings, CancellationToken::new()).await?;
-        let untyped = statement
-            .parameters
-            .iter()
-            .map(|name| arrow::datatypes::Field::new(name, arrow::datatypes::DataType::Null, true));
-        let untyped = Arc::new(Schema::new(untyped.collect::<Vec<_>>()));
-        let scope = async || {
-            let scope = call.scope().await.map_err(|refusal| call.trail.refused(refusal))?;
-            Result::<_>::Ok(Scope { is_described: !statement.parameters.is_empty(), ..scope })
-        };
-        let described = match &statement.statement {
-            Statement::Query(select) => quire_query::describe(&scope().await?, select, &statement.parameters),
-            Statement::Write(write) => {
-                quire_query::write::describe(&scope().await?, write).map(|result| (result, untyped.clone()))
-            }
-            Statement::Transaction(syntax::Control::Commit) => {
-                Outcome::written(0, None).map(|outcome| (outcome.rows.schema, untyped.clone()))
-            }
-            _ => Ok((Arc::new(Schema::empty()), untyped.clone())),
-        };
-        // What cannot be planned without its parameters' types may well be planned with them.
-        described.or_else(|refusal| {
-            if statement.parameters.is_empty() {
-                Err(call.trail.refused(refusal))
-            } else {
-                Ok((Arc::new(Schema::empty()), untyped))
-            }
-        })
-    }
-
-    /// The tables and views that the caller is told of.
-    pub async fn listing(
-        &self,
-        connection: &Connection,
-        settings: &[(String, String)],
-        with_fields: bool,
-    ) -> Result<Vec<Listed>> {
-        quire_query::listing(&self.catalog_scope(connection, settings).await?, with_fields)
-    }
-
-    pub async fn table(
-        &self,
-        connection: &Connection,
-        settings: &[(String, String)],
-        name: &str,
-    ) -> Result<Arc<Table>> {
-        self.catalog_scope(connection, settings).await?.table(name).cloned()
-    }
-
-    async fn catalog_scope(&self, connection: &Connection, settings: &[(String, String)]) -> Result<Scope> {
-        let nothing = Parsed::of(String::new(), Statement::Empty);
-        self.call(connection, &nothing, settings, CancellationToken::new()).await?.scope().await
     }
 
     /// A refusal is recorded. Without a lease the node may have missed a revoke, and runs nothing.

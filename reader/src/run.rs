@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, StringArray};
-use quire_model::{Result, settings};
+use quire_model::{Result, refuse, settings};
 use quire_proto::{CatchUpRequest, ChangeNodesRequest, FlushRequest};
 use quire_query::syntax::Statement;
 use quire_query::{Rows, Scope};
@@ -14,7 +14,9 @@ impl Call<'_> {
     /// The rarer statements are boxed, since every statement pays to move a future as large as its largest branch.
     pub(crate) async fn run(&self, rows: Option<Rows>) -> Result<Outcome> {
         match &self.parsed.statement {
-            Statement::Query(_) | Statement::Explain { .. } => return self.read(self.scope().await?).await,
+            Statement::Query(_) | Statement::Explain { .. } | Statement::Changes { .. } => {
+                return self.read(self.scope().await?).await;
+            }
             Statement::Write(write) => return self.write(write).await,
             Statement::Fill(fill) => return Box::pin(self.fill(fill, rows)).await,
             Statement::Transaction(control) => return self.control_alone(control),
@@ -36,19 +38,41 @@ impl Call<'_> {
     }
 
     pub(crate) async fn read(&self, scope: Scope) -> Result<Outcome> {
+        let mut count = None;
         let rows = match &self.parsed.statement {
-            Statement::Query(select) => self.interrupt.guard(quire_query::query(&scope, select)).await?,
+            Statement::Query(select) => match self.interrupt.guard(quire_query::shortcut(&scope, select)).await? {
+                Some(whole) => {
+                    count = Some(whole.num_rows() as u64);
+                    Rows::ready(whole)
+                }
+                None => self.interrupt.guard(Box::pin(quire_query::query(&scope, select))).await?,
+            },
             Statement::Explain { query, analyze, verbose } => {
                 self.interrupt.guard(Box::pin(quire_query::explain(&scope, query, *analyze, *verbose))).await?
             }
+            Statement::Changes { table, after, through } => {
+                self.interrupt.guard(Box::pin(quire_query::changes(&scope, table, *after, *through))).await?
+            }
             _ => Rows::none(),
         };
+        if let Statement::Query(select) = &self.parsed.statement {
+            for (name, value, is_local) in quire_query::settings_of(&scope, select)? {
+                Box::pin(self.set(&name, value.as_deref(), is_local)).await?;
+            }
+        }
         let present = || scope.branch().ok()?.snapshot.last_write();
         self.trail.facts.lock().commit = scope.notes.past_commit().or_else(present).map(|commit| commit.0);
-        Ok(Outcome { rows, count: None, access_path: scope.notes.access_path() })
+        Ok(Outcome { count, access_path: scope.notes.access_path(), ..Outcome::of(rows) })
     }
 
-    fn show(&self, name: Option<&str>) -> Result<Rows> {
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.settings.modes().is_read_only && self.parsed.statement.writes() {
+            refuse!(ReadOnly, "the transaction is READ ONLY");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn show(&self, name: Option<&str>) -> Result<Rows> {
         match name {
             Some(name) => Rows::of(vec![(name, text([self.settings.get(name)?]))]),
             None => {
@@ -74,8 +98,7 @@ impl Call<'_> {
 
     async fn verify_audit(&self) -> Result<Rows> {
         self.scope().await?.require_admin("VERIFY AUDIT")?;
-        let records = self.interrupt.guard(self.reader.engine.governance.audit.verify()).await?;
-        Rows::of(vec![("records", Arc::new(Int64Array::from(vec![records as i64])))])
+        verified(self.interrupt.guard(self.reader.engine.governance.audit.verify()).await?)
     }
 
     async fn change_nodes(&self, node: &str, adds: bool) -> Result<()> {
@@ -100,6 +123,10 @@ impl Call<'_> {
         };
         Ok(())
     }
+}
+
+pub(crate) fn verified(records: u64) -> Result<Rows> {
+    Rows::of(vec![("records", Arc::new(Int64Array::from(vec![records as i64])))])
 }
 
 fn text(values: impl IntoIterator<Item = impl AsRef<str>>) -> ArrayRef {

@@ -72,10 +72,8 @@ impl Call<'_> {
             catalog,
             branch,
         };
-        let touches_rows = matches!(
-            self.parsed.statement,
-            Statement::Query(_) | Statement::Explain { .. } | Statement::Write(_) | Statement::Fill(_)
-        );
+        let statement = &self.parsed.statement;
+        let touches_rows = statement.is_query() || matches!(statement, Statement::Write(_) | Statement::Fill(_));
         if touches_rows || self.parsed.purpose.is_some() {
             scope.check_purpose()?;
         }

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("client", "program")
+pytest.register_assert_rewrite("client", "doors", "program")
 
 from client import Client  # noqa: E402
+from doors import Doors  # noqa: E402
 from program import Node, Program  # noqa: E402
 
 NUMBERS = itertools.count()
@@ -75,3 +76,15 @@ def db(connect):
 def quire(program, shared_node, database):
     """The command, pointed at the test's database."""
     return program.having(QUIRE_URL=shared_node.url, QUIRE_DATABASE=database)
+
+
+@pytest.fixture
+def doors(shared_node, database):
+    return Doors(shared_node, database)
+
+
+@pytest.fixture
+def pg(doors):
+    """psycopg, with autocommit."""
+    with doors.postgres() as connection:
+        yield connection

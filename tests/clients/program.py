@@ -31,6 +31,7 @@ class Program:
             "QUIRE_ROOT_PASSWORD": PASSWORD,
             "QUIRE_PASSWORD": PASSWORD,
             "QUIRE_FLIGHT_ADDR": "127.0.0.1:0",
+            "QUIRE_PG_ADDR": "127.0.0.1:0",
             "QUIRE_HTTP_ADDR": "127.0.0.1:0",
         } | variables
 
@@ -92,13 +93,13 @@ class Node:
         return self
 
     def wait_ready(self):
-        flight, http = wait_for(self._addresses, "the node to start").groups()
+        flight, self.pg, http = wait_for(self._addresses, "the node to start").groups()
         self.url, self.http = f"grpc://{flight}", f"http://{http}"
         return self
 
     def _addresses(self):
         assert self.process.poll() is None, self.log.read_text()
-        return re.search(r"ready (?:flight=(\S+) )?http=(\S+) ", self.log.read_text())
+        return re.search(r"ready (?:flight=(\S+) pg=(\S+) )?http=(\S+) ", self.log.read_text())
 
     @property
     def quire(self):

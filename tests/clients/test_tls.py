@@ -6,13 +6,15 @@ import ssl
 import urllib.request
 
 import pytest
+import requests
 from adbc_driver_flightsql import DatabaseOptions
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from client import Client
+from client import Client, refused
+from doors import Doors, grpc_row
 from program import Node
 
 WHO = "SELECT current_user AS u"
@@ -30,6 +32,7 @@ def issue(folder, file, name, signer=None, days=1, hosts=()):
     made = made.add_extension(x509.SubjectAlternativeName(addresses), False)
     (folder / f"{file}.pem").write_bytes(made.sign(signing, hashes.SHA256()).public_bytes(Encoding.PEM))
     (folder / f"{file}.key").write_bytes(key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    (folder / f"{file}.key").chmod(0o600)
     return subject, key
 
 
@@ -73,6 +76,26 @@ def test_a_certificate_of_the_ca_logs_in_as_its_common_name(node):
     assert node.quire.records(WHO, "--tls-ca=ca.pem", *showing("ada")) == [{"u": "root"}]
     node.quire("sql", "--tls-ca=ca.pem", "-c", "ALTER USER ada DISABLE")
     assert "[28P01]" in quire.refusal("sql", *showing("ada"), "-c", WHO)
+
+
+def test_the_other_doors_speak_tls_and_take_a_certificate(node):
+    ca, pem, key = (str(node.program.folder / name) for name in ("ca.pem", "ada.pem", "ada.key"))
+    root, ada = Doors(node), Doors(node, user="ada", password="")
+    for negotiation in ("postgres", "direct"):
+        how = {"sslmode": "verify-full", "sslrootcert": ca, "sslnegotiation": negotiation}
+        with root.postgres(**how) as first, ada.postgres(sslcert=pem, sslkey=key, **how) as second:
+            assert [pg.execute(WHO).fetchone() for pg in (first, second)] == [("root",), ("ada",)]
+            first.cancel_safe()
+    for how in ({"sslmode": "disable"}, {"sslcert": pem, "sslkey": key, "password": "wrong", "sslmode": "require"}):
+        with refused("28P01"):
+            root.postgres(**how)
+    url = node.http.replace("http", "https")
+    assert requests.post(f"{url}/v1/sql", json={"sql": WHO}, verify=ca, cert=(pem, key)).json()["rows"] == [["ada"]]
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "query", "arguments": {"sql": WHO}}}
+    accepts = {"Accept": "application/json, text/event-stream"}
+    assert "ada" in requests.post(f"{url}/mcp", json=call, headers=accepts, verify=ca, cert=(pem, key)).text
+    [reply] = ada.grpc("Execute", {"sql": WHO}, flags=[f"-cacert={ca}", f"-cert={pem}", f"-key={key}"])
+    assert grpc_row(reply["rows"][0]) == ["ada"]
 
 
 def test_an_unusable_file_is_named(program):

@@ -11,6 +11,7 @@ from adbc_driver_flightsql import DatabaseOptions
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from client import Client, refused
+from doors import DOORS, Doors
 from program import Node, wait_for
 
 
@@ -67,6 +68,14 @@ def ask(node, token, sql="SELECT current_user"):
         node.url, handshake=False, options={DatabaseOptions.AUTHORIZATION_HEADER.value: f"Bearer {token}"}
     ) as db:
         return db.value(sql)
+
+
+@pytest.mark.parametrize("door", DOORS)
+def test_a_token_logs_in_through_each_door(node, issuer, door):
+    who, bearer = "SELECT current_user", Doors(node, user="token", password=issuer.token())
+    bearer.headers["Authorization"] = f"Bearer {bearer.password}"
+    assert bearer.rows(door, who) == Doors(node, user="ada", password=issuer.token()).rows(door, who) == [["ada"]]
+    assert Doors(node, user="bob", password="right").rows(door, who) == [["bob"]]
 
 
 def test_a_token_logs_in_with_the_roles_that_quire_knows(node, issuer):

@@ -6,6 +6,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use bytes::Bytes;
 use foyer::{CacheBuilder, S3FifoConfig};
 use quire_model::{Result, refuse};
@@ -23,19 +24,24 @@ struct Decoded {
     bytes: usize,
 }
 
+/// Names a run of one column's values: a file, a field, and the run's place.
+pub type ChunkKey = (u64, u32, u32);
+
 pub struct Cache {
     blocks: foyer::Cache<(String, usize), Bytes>,
+    chunks: foyer::Cache<ChunkKey, ArrayRef>,
     decoded: foyer::Cache<String, Decoded>,
 }
 
 impl Cache {
     pub fn new(memory_bytes: usize) -> Self {
-        let blocks =
-            CacheBuilder::new(memory_bytes / 4 * 3).with_shards(4).with_eviction_config(S3FifoConfig::default());
+        let blocks = CacheBuilder::new(memory_bytes / 2).with_shards(4).with_eviction_config(S3FifoConfig::default());
+        let chunks = CacheBuilder::new(memory_bytes / 4).with_shards(4).with_eviction_config(S3FifoConfig::default());
         // One shard, since an entry must fit its shard and these can be large.
         let decoded = CacheBuilder::new(memory_bytes / 4).with_shards(1).with_eviction_config(S3FifoConfig::default());
         Self {
             blocks: blocks.with_weighter(|_, block: &Bytes| block.len() + 256).build(),
+            chunks: chunks.with_weighter(|_, chunk: &ArrayRef| chunk.get_array_memory_size() + 256).build(),
             decoded: decoded.with_weighter(|_, decoded: &Decoded| decoded.bytes + 256).build(),
         }
     }
@@ -86,6 +92,14 @@ impl Cache {
             *slot = Some(block);
         }
         Ok(())
+    }
+
+    pub fn chunk(&self, key: ChunkKey) -> Option<ArrayRef> {
+        self.chunks.get(&key).map(|entry| entry.value().clone())
+    }
+
+    pub fn hold_chunk(&self, key: ChunkKey, values: ArrayRef) {
+        self.chunks.insert(key, values);
     }
 
     /// Something computed from immutable files alone. `compute` also says how many bytes it holds.

@@ -37,6 +37,7 @@ codes! {
     TransactionExpired = "25P03",
     UnknownSavepoint = "3B001",
     UnknownHandle = "26000",
+    UnknownCursor = "34000",
     BadGrant = "0LP01",
     DependedOn = "2BP01",
     UnknownDatabase = "3D000",
@@ -56,6 +57,8 @@ codes! {
     Generated = "428C9",
     UnknownTable = "42P01",
     UnknownParameter = "42P02",
+    DuplicateCursor = "42P03",
+    DuplicateHandle = "42P05",
     Exists = "42P07",
     BadReference = "42P10",
     BadDefinition = "42P16",
@@ -65,6 +68,7 @@ codes! {
     TooManyFields = "54011",
     InUse = "55006",
     NotYetSet = "55000",
+    FixedSetting = "55P02",
     // The caller changes the data.
     BadValue = "22000",
     TooLong = "22001",
@@ -78,6 +82,7 @@ codes! {
     BadEncoding = "22021",
     BadParameter = "22023",
     BadText = "22P02",
+    BadBinary = "22P03",
     BadFile = "22P04",
     Null = "23502",
     DuplicateKey = "23505",
@@ -90,6 +95,7 @@ codes! {
     QueueFull = "53000",
     DiskFull = "53100",
     OutOfMemory = "53200",
+    TooManyConnections = "53300",
     Cancelled = "57014",
     Unavailable = "57P03",
     // An operator looks.
@@ -138,6 +144,14 @@ impl Error {
     pub fn after_rows(mut self, earlier: u64) -> Self {
         self.row = self.row.map(|row| row + earlier);
         self
+    }
+
+    /// Puts the number of its row, if it has one, before the message.
+    pub fn located(self) -> Self {
+        match self.row {
+            Some(row) => self.within(format_args!("row {}", row + 1)),
+            None => self,
+        }
     }
 
     /// Reads back what `Display` wrote.

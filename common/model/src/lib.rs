@@ -19,6 +19,7 @@ mod table;
 pub mod threads;
 mod time;
 mod types;
+pub mod wire_type;
 
 pub use error::{Code, Error, Result};
 pub use ids::{BranchId, CommitId, Epoch, FieldId, TableId, VersionId};

@@ -9,5 +9,7 @@ pub const FIELDS: usize = 1_000;
 pub const DIMENSIONS: usize = 16_000;
 pub const NESTING: usize = 128;
 pub const PARAMETERS: usize = 65_535;
+/// How hard an approximate search may be told to look.
+pub const EFFORT: usize = 1_000_000;
 /// One message of a door: a value of the largest size, with room for the rest of its batch.
 pub const MESSAGE_BYTES: usize = 2 * VALUE_BYTES;

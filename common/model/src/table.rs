@@ -165,6 +165,11 @@ impl Table {
         self.fields.iter().find(|field| field.name == name)
     }
 
+    /// Of one of its fields, or of a system field.
+    pub fn declared_type(&self, name: &str) -> Option<Type> {
+        self.find(name).map(|field| field.ty.clone()).or_else(|| SystemField::named(name).map(|field| field.field().ty))
+    }
+
     pub fn field(&self, name: &str) -> Result<&Field> {
         self.find(name).ok_or_else(|| {
             let hint = suggestion(name, self.fields.iter().map(|field| &field.name));

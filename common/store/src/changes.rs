@@ -1,16 +1,32 @@
-//! What has changed in a table since a time, for checking a transaction that began then.
+//! What has changed in a table since a time: for checking a transaction that began then, and for a watch.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::AsArray;
+use arrow::array::{ArrayRef, AsArray, BooleanArray, Int64Array, RecordBatch, UInt32Array};
+use arrow::compute::take_record_batch;
 use arrow::datatypes::Int64Type;
+use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_index::Keys;
-use quire_model::{Field, Result, SystemField, Table, Timestamp, Window};
+use quire_model::{Field, Period, Result, SystemField, Table, Timestamp, Type, Window};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::closures::ClosureList;
-use crate::{Batches, Part, TableReader, bitmaps};
+use crate::fragments::Cutter;
+use crate::timeline::written_of;
+use crate::{Batches, Part, TableReader, bitmaps, rows};
+
+/// Of a change: its commit, whether it adds a version or else ends one, and the valid period that it is about.
+pub const CHANGE_COLUMNS: [(&str, Type); 4] = [
+    ("_commit", Type::Int),
+    ("\u{1f}adds", Type::Bool),
+    ("_valid_from", Type::Timestamptz),
+    ("_valid_to", Type::Timestamptz),
+];
+
+/// The [`CHANGE_COLUMNS`] of some changes, and their versions' fields.
+pub type Changes = ([ArrayRef; 4], RecordBatch);
 
 impl TableReader {
     /// Each version that was written or closed after the time, once, as it was written.
@@ -21,6 +37,25 @@ impl TableReader {
             async move {
                 let part = &table.parts[place];
                 part.read(&table.files, fields, table.changed_in(part, time, &closed).await?).await
+            }
+        };
+        stream::iter(0..self.parts.len()).then(read).try_flatten().boxed()
+    }
+
+    /// What the commits of a period did to the permitted versions, in no order.
+    pub fn changes(&self, during: Period, fields: Arc<[Field]>) -> BoxStream<'static, Result<Changes>> {
+        use SystemField::{Commit, SystemFrom, ValidFrom, ValidTo, Version};
+        let (table, before) = (self.clone(), during.from.previous());
+        let closed = Arc::new(named_after(&self.closures, before));
+        let needed = [Version, Commit, SystemFrom, ValidFrom, ValidTo].map(SystemField::field);
+        let stored: Arc<[Field]> = needed.into_iter().chain(fields.iter().cloned()).collect();
+        let read = move |place: usize| {
+            let (table, stored, closed) = (table.clone(), stored.clone(), closed.clone());
+            async move {
+                let part = &table.parts[place];
+                let (positions, cutter) = (table.changed_in(part, before, &closed).await?, table.cutter(part).await?);
+                let (versions, ceiling) = (part.read(&table.files, stored, positions).await?, part.ceiling());
+                Result::<_>::Ok(versions.map(move |versions| changes_of(&versions?, &cutter, ceiling, during)))
             }
         };
         stream::iter(0..self.parts.len()).then(read).try_flatten().boxed()
@@ -67,6 +102,35 @@ impl TableReader {
         }
         Ok(false)
     }
+}
+
+fn changes_of(versions: &RecordBatch, cutter: &Cutter, ceiling: Timestamp, during: Period) -> Result<Changes> {
+    let [ids, commits] = [0, 1].map(|place| versions.column(place).as_primitive::<Int64Type>().values());
+    let mut found = Vec::new();
+    for (row, written) in written_of(&versions.columns()[2..]).enumerate().filter(|(_, written)| written.at <= ceiling)
+    {
+        let (id, mut cuts) = (ids[row] as u64, Vec::new());
+        let believed =
+            |time| cutter.periods(id, written, Window { system: Period::at(time), valid: Some(Period::ALL) });
+        if during.overlaps(Period::at(written.at)) {
+            found.extend(believed(written.at).into_iter().map(|period| (row, commits[row], true, period)));
+        }
+        cutter.0.iter().for_each(|list| list.find(&[id], &mut cuts));
+        let times = BTreeMap::from_iter(cuts.iter().map(|(_, cut)| (cut.time, cut.commit as i64)));
+        for (time, commit) in times.into_iter().filter(|(time, _)| during.overlaps(Period::at(*time))) {
+            let less = |pieces: Vec<Period>, left| pieces.into_iter().flat_map(|piece| piece.without(left)).collect();
+            let ended = believed(time).into_iter().fold(believed(time.previous()), less);
+            found.extend(ended.into_iter().map(|period| (row, commit, false, period)));
+        }
+    }
+    let head: [ArrayRef; 4] = [
+        Arc::new(Int64Array::from_iter_values(found.iter().map(|(_, commit, ..)| *commit))),
+        Arc::new(BooleanArray::from_iter(found.iter().map(|(_, _, adds, _)| Some(*adds)))),
+        rows::times(found.iter().map(|(.., period)| Some(period.from.0))),
+        rows::times(found.iter().map(|(.., period)| period.to.stored_end())),
+    ];
+    let (fields, rows) = (Vec::from_iter(5..versions.num_columns()), found.iter().map(|(row, ..)| *row as u32));
+    Ok((head, take_record_batch(&versions.project(&fields)?, &UInt32Array::from_iter_values(rows))?))
 }
 
 fn named_after(lists: &[Arc<ClosureList>], time: Timestamp) -> RoaringTreemap {

@@ -8,6 +8,7 @@ pub mod audit;
 mod bitmaps;
 mod branches;
 mod changes;
+mod chunks;
 pub mod claims;
 mod closing;
 mod closure_file;
@@ -46,6 +47,7 @@ pub mod wal;
 
 pub use allowed::{Allowed, TableReader};
 pub use branches::Branches;
+pub use changes::{CHANGE_COLUMNS, Changes};
 pub use closing::Closing;
 pub use closures::give_ids;
 pub use compaction::{Compaction, Standing};

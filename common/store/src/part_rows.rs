@@ -5,13 +5,14 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, UInt32Array, new_null_array};
 use arrow::compute::kernels::zip::zip;
 use arrow::compute::{concat, is_not_null, take, take_record_batch};
-use futures::{StreamExt, stream};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 use quire_model::convert::text;
 use quire_model::{Field, FieldId, Result, SystemField, error, ipc};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::part::Body;
-use crate::{Batches, Files, Footer, Part, rows};
+use crate::{Batches, Files, Footer, Part, chunks, rows};
 
 impl Part {
     /// The versions at these positions as they were written, with today's fields.
@@ -27,38 +28,40 @@ impl Part {
         let needs_ids = fields.iter().any(|field| field.id == SystemField::Version.id());
         let ids_at = if needs_ids { Some(self.versions(files).await?) } else { None };
         let wanted = |id: &&FieldId| fields.iter().any(|field| field.id == **id);
-        let (ids, stored): (Vec<FieldId>, Batches) = match &self.body {
+        let (count, of_batch) = (positions.len() as usize, |rows: RecordBatch| (rows.num_rows(), rows.into_parts().1));
+        let (ids, stored): (Vec<FieldId>, BoxStream<Result<(usize, Vec<ArrayRef>)>>) = match &self.body {
             Body::Tail { rows, ids, .. } => {
                 let places: Vec<_> = (0..ids.len()).filter(|place| wanted(&&ids[*place])).collect();
                 let mut rows = rows.project(&places)?;
                 if positions.len() < u64::from(self.row_count) && !places.is_empty() {
                     rows = take_record_batch(&rows, &positions.iter().collect::<UInt32Array>())?;
                 }
-                let rows = rows.slice(0, positions.len() as usize);
-                (ids.iter().filter(wanted).copied().collect(), stream::iter([Ok(rows)]).boxed())
+                (
+                    ids.iter().filter(wanted).copied().collect(),
+                    stream::iter([Ok(of_batch(rows.slice(0, count)))]).boxed(),
+                )
             }
             Body::Segment { rows, .. } => {
                 let footer = Footer::of(files, rows).await?;
                 let ids: Vec<_> = footer.ids.iter().filter(wanted).copied().collect();
-                let stored = footer.rows(files, rows, &ids, &positions)?;
+                let stored = match chunks::are_few(&positions, ids.len()) && positions.len() < u64::from(self.row_count)
+                {
+                    true => stream::iter([Ok((count, footer.few_rows(files, rows, &ids, &positions).await?))]).boxed(),
+                    false => footer.rows(files, rows, &ids, &positions)?.map_ok(of_batch).boxed(),
+                };
                 (ids, stored)
             }
         };
         let (part, schema, mut positions) = (self.clone(), rows::stored_schema(fields.iter()), positions.into_iter());
-        let complete = move |stored: Result<RecordBatch>| {
-            let stored = stored?;
-            let rows = stored.num_rows();
+        let complete = move |stored: Result<(usize, Vec<ArrayRef>)>| {
+            let (rows, stored) = stored?;
             let versions = ids_at.as_ref().map(|ids| {
                 let versions = positions.by_ref().take(rows).map(|position| ids.at(position) as i64);
                 Arc::new(Int64Array::from_iter_values(versions)) as ArrayRef
             });
             let columns = fields.iter().map(|field| match &versions {
                 Some(versions) if field.id == SystemField::Version.id() => Ok(versions.clone()),
-                _ => part.column(
-                    field,
-                    ids.iter().position(|id| *id == field.id).map(|place| stored.column(place)),
-                    rows,
-                ),
+                _ => part.column(field, ids.iter().position(|id| *id == field.id).map(|place| &stored[place]), rows),
             });
             ipc::batch(schema.clone(), columns.collect::<Result<_>>()?, rows)
         };

@@ -1,6 +1,7 @@
 //! Reads a segment's Parquet file through the cache.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arrow::array::{ArrayRef, UInt64Array};
@@ -28,6 +29,8 @@ pub(crate) const NAN_FIELDS_KEY: &str = "quire.nan_fields";
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 8 << 20;
 
+static SERIALS: AtomicU64 = AtomicU64::new(0);
+
 /// What a segment's footer says.
 pub struct Footer {
     metadata: ArrowReaderMetadata,
@@ -36,6 +39,9 @@ pub struct Footer {
     /// The positions of each row group.
     pub groups: Vec<Range<u32>>,
     statistics: Vec<OnceLock<Option<GroupStatistics>>>,
+    widths: Vec<OnceLock<usize>>,
+    /// Tells its decoded chunks from those of every other footer.
+    pub(crate) serial: u64,
 }
 
 /// For each row group, bounds on one field's stored values, whether or not their versions still hold.
@@ -51,7 +57,7 @@ fn failure(file: &File, cause: &ParquetError) -> Error {
 
 impl Footer {
     pub(crate) async fn of(files: &Files, file: &Arc<File>) -> Result<Arc<Self>> {
-        files.cache.decoded(file.path.clone(), || Self::read(files, file)).await
+        files.cache.decoded(file.path.clone(), || Box::pin(Self::read(files, file))).await
     }
 
     async fn read(files: &Files, file: &Arc<File>) -> Result<(Self, usize)> {
@@ -80,6 +86,8 @@ impl Footer {
             nan_fields: noted(NAN_FIELDS_KEY).split(',').filter_map(|id| id.parse().ok().map(FieldId)).collect(),
             groups: groups.collect(),
             statistics: ids.iter().map(|_| OnceLock::new()).collect(),
+            widths: ids.iter().map(|_| OnceLock::new()).collect(),
+            serial: SERIALS.fetch_add(1, Ordering::Relaxed),
             metadata: metadata.clone(),
             ids,
         };
@@ -108,6 +116,14 @@ impl Footer {
     /// About how many bytes a row's value of the field takes in memory.
     pub fn width(&self, field: FieldId) -> usize {
         let Some(place) = self.ids.iter().position(|id| *id == field) else { return 8 };
+        *self.widths[place].get_or_init(|| self.measure(place))
+    }
+
+    pub(crate) fn chunk_rows(&self, field: FieldId) -> u32 {
+        crate::chunks::chunk_rows(self.width(field))
+    }
+
+    fn measure(&self, place: usize) -> usize {
         let schema = self.metadata.parquet_schema();
         let leaves = (0..schema.num_columns()).filter(|leaf| schema.get_column_root_idx(*leaf) == place);
         let chunks =

@@ -1,24 +1,19 @@
 //! Who is calling, and what the connection that a bearer token names holds on this reader.
 
-use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use axum::http::header::{AUTHORIZATION, USER_AGENT};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, HeaderName};
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
 use parking_lot::Mutex;
 use quire_model::{Result, error, password, refuse};
 use quire_reader::syntax::Parsed;
-use quire_reader::{Connection, Origin, Proof, Reader, Rows};
+use quire_reader::{Connection, Proof, Reader, Rows};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::port::{peer_address, peer_certificate};
+use crate::callers::{log_in, proof, settings};
 
 pub(super) const DOOR: &str = "flight-sql";
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
@@ -97,47 +92,12 @@ impl Sessions {
                 (session, Some(token.clone()))
             }
             _ => {
-                let client = header(call, USER_AGENT).unwrap_or("unknown".into()).into();
-                let origin = Origin { door: DOOR, client, address: peer_address(&call.extensions) };
-                let session = Session::new(Box::pin(reader.log_in(proof, origin)).await?);
+                let session = Session::new(log_in(reader, call, proof, DOOR).await?);
                 (session.clone(), call.uri.path().ends_with("/Handshake").then(|| self.keep(session)))
             }
         };
         Ok(Caller { session, token, settings: settings(&call.headers)? })
     }
-}
-
-fn header(call: &Parts, name: HeaderName) -> Option<Cow<'_, str>> {
-    call.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()))
-}
-
-/// A token or a password comes before a certificate. A call that has none of them offers an empty password.
-fn proof(call: &Parts) -> Proof {
-    let credentials = header(call, AUTHORIZATION).unwrap_or_default();
-    let pair = match credentials.split_once(' ') {
-        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => return Proof::Token(token.into()),
-        // Some clients pad, and some do not.
-        Some((scheme, pair)) if scheme.eq_ignore_ascii_case("basic") => {
-            STANDARD_NO_PAD.decode(pair.trim_end_matches('=')).ok()
-        }
-        _ => None,
-    };
-    let pair = pair.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
-    let (given, password) = pair.split_once(':').unwrap_or_default();
-    let is_meant =
-        |proof: &Proof| given.is_empty() || matches!(proof, Proof::Certificate { user, .. } if user == given);
-    let certificate = password.is_empty().then(|| peer_certificate(&call.extensions)).flatten().filter(is_meant);
-    certificate.unwrap_or_else(|| Proof::Password { user: given.into(), password: password.into() })
-}
-
-fn settings(headers: &HeaderMap) -> Result<Vec<(String, String)>> {
-    let ours = headers.iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-quire-")?, value)));
-    let setting = |(name, value): (&str, &axum::http::HeaderValue)| {
-        let value =
-            str::from_utf8(value.as_bytes()).map_err(|_| error!(BadEncoding, "header x-quire-{name} is not UTF-8"))?;
-        Ok((name.replace('-', "_"), value.to_owned()))
-    };
-    ours.map(setting).collect()
 }
 
 impl Session {
@@ -195,19 +155,5 @@ impl Session {
 
     pub fn cancel(&self, id: u64) -> bool {
         self.held.lock().results.get(&id).inspect(|(_, cancel)| cancel.cancel()).is_some()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_header_names_a_setting_with_hyphens() {
-        let headers = HeaderMap::from_iter([
-            ("x-quire-result-cache".parse().unwrap(), "off".parse().unwrap()),
-            (USER_AGENT, "x".parse().unwrap()),
-        ]);
-        assert_eq!(settings(&headers).unwrap(), [("result_cache".to_owned(), "off".to_owned())]);
     }
 }

@@ -9,7 +9,7 @@ use arrow_flight::sql::Command;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use prost::Message;
-use quire_model::{Error, Result, error, ipc, refuse};
+use quire_model::{Error, Result, ipc, refuse};
 use quire_proto::flight_handle::Kind;
 use quire_proto::{FlightHandle, FlightStatement};
 use quire_reader::syntax::{Parsed, Statement};
@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::service::decoded;
 use super::sessions::{Bound, Caller};
+use crate::callers::check_stands_alone;
 
 pub(super) struct Calls<'a> {
     pub reader: &'a Reader,
@@ -74,7 +75,7 @@ impl Calls<'_> {
     }
 
     pub async fn describe(&self, statement: &Parsed) -> Result<(SchemaRef, SchemaRef)> {
-        self.reader.describe(&self.caller.session.connection, statement, &self.caller.settings).await
+        self.reader.describe(&self.caller.session.connection, statement, &self.caller.settings, None).await
     }
 
     pub fn prepare(&self, bound: Bound) -> Result<Bytes> {
@@ -119,13 +120,8 @@ impl Calls<'_> {
         only_plans: bool,
         cancel: CancellationToken,
     ) -> Result<Outcome> {
-        let missing = match statement.statement {
-            Statement::Set { .. } => Some("a setting would not outlast this call; send an x-quire-… header"),
-            Statement::Transaction(_) => Some("there is no connection to hold a transaction"),
-            _ => None,
-        };
-        if let Some(why) = missing.filter(|_| !self.is_connected()) {
-            return Err(self.recorded(&statement.text, error!(NotSupported, "without a handshake {why}")));
+        if let Some(refusal) = check_stands_alone(&statement.statement).err().filter(|_| !self.is_connected()) {
+            return Err(self.recorded(&statement.text, refusal.within("without a handshake")));
         }
         let (settings, stands_alone) = (self.caller.settings.clone(), self.stands_alone(names_transaction));
         let request = Request { statement, parameters, rows, settings, stands_alone, only_plans, cancel };
@@ -134,9 +130,10 @@ impl Calls<'_> {
 
     /// Runs a statement to its end, and returns how many rows it changed.
     pub async fn update(&self, bound: Bound, rows: Option<Rows>) -> Result<u64> {
+        let is_query = bound.statement.statement.is_query();
         let mut outcome = self.execute(bound, rows, false, CancellationToken::new()).await?;
         while outcome.rows.batches.try_next().await?.is_some() {}
-        Ok(outcome.count.unwrap_or(0))
+        Ok(outcome.count.filter(|_| !is_query).unwrap_or(0))
     }
 
     /// Makes a write take effect, or plans a query. Returns the result's schema, its handle, and the access path.

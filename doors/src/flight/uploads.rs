@@ -1,7 +1,5 @@
 //! What clients send with `DoPut`: parameters, and the rows of a bulk ingest.
 
-use std::sync::Arc;
-
 use arrow::array::RecordBatch;
 use arrow::compute::concat_batches;
 use arrow_flight::FlightData;
@@ -9,10 +7,10 @@ use arrow_flight::decode::{DecodedPayload, FlightDataDecoder};
 use arrow_flight::error::FlightError;
 use arrow_flight::sql::{CommandStatementIngest, TableExistsOption, TableNotExistOption};
 use futures::{Stream, StreamExt, TryStreamExt};
-use quire_model::names::{quoted, shown};
+use quire_model::names::shown;
 use quire_model::{Result, error, ipc, limits, refuse};
 use quire_reader::Rows;
-use quire_reader::syntax::{Fill, IfExists, Parsed, Statement};
+use quire_reader::syntax::{Fill, IfExists};
 use tonic::Status;
 
 use super::sessions::Bound;
@@ -83,7 +81,6 @@ pub(super) fn ingest<'a>(calls: &Calls<'a>, ingest: CommandStatementIngest) -> R
             _ => refuse!(UnknownObject, "there is no ingest option {}", shown(&name)),
         }
     }
-    let text = format!("COPY {} FROM STDIN{}", quoted(&fill.table), if fill.upserts { " WITH (UPSERT)" } else { "" });
-    let statement = Arc::new(Parsed::of(text, Statement::Fill(fill)));
+    let statement = crate::callers::upload(fill);
     Ok((calls.in_database(ingest.catalog.as_deref())?, Bound { statement, parameters: None, names_transaction: true }))
 }

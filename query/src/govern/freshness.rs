@@ -10,7 +10,7 @@ use quire_store::{Files, periods_of};
 use crate::Branch;
 
 /// For each table, its last commit and the next time at which a row of it starts or stops being valid.
-pub(super) async fn states(rules: &Rules, main: &Branch, files: &Files) -> Result<Vec<(CommitId, Timestamp)>> {
+pub(crate) async fn states(rules: &Rules, main: &Branch, files: &Files) -> Result<Vec<(CommitId, Timestamp)>> {
     let tables: BTreeSet<_> =
         rules.all().flat_map(|(_, rule)| &rule.stored.reads).map(|read| TableId(read.id)).collect();
     let (now, mut states) = (main.snapshot.now, Vec::new());

@@ -18,6 +18,7 @@ use quire_model::{Error, Field, Result, SystemField, Table, error};
 use quire_proto::Right;
 use quire_store::{Condition, Permit, TableReader};
 
+pub(crate) use self::freshness::states;
 pub(crate) use self::masks::{Masks, STORED_MARK};
 use self::resolve::Resolver;
 pub(crate) use self::resolve::{check_rule, plan_rule, rule_scope};
@@ -45,7 +46,7 @@ impl Scope {
         (self.catalog.version, self.database, table.id, commands, self.access.identity(), &self.settings.purpose)
             .hash(&mut key);
         if let Some((rules, main)) = rules.zip(main.as_ref()) {
-            freshness::states(rules, main, &self.engine.files).await?.hash(&mut key);
+            states(rules, main, &self.engine.files).await?.hash(&mut key);
         }
         let key = key.text();
         if let Some(sight) = cache.held::<Sight>(&key) {

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion::catalog::TableFunctionArgs;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, Result as Planned, TableReference};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::cte_worktable::CteWorkTable;
 use datafusion::datasource::{ViewTable, provider_as_source};
 use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
-use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, ScalarUDF, TableSource, WindowUDF};
+use datafusion::logical_expr::{AggregateUDF, Expr, HigherOrderUDF, ScalarUDF, TableSource, WindowUDF, lit};
 use datafusion::sql::sqlparser::ast;
 use quire_model::catalog::Relation;
 use quire_model::names::{shown, suggestion};
@@ -20,7 +21,9 @@ use super::relations::Keyed;
 use super::rewrite::{Rewritten, TIMED_SCHEMA};
 use super::{Planner, expressions, functions, target_schema};
 use crate::errors::carried;
+use crate::postgres::{self, Found};
 use crate::scan::TableScan;
+use crate::syntax::stored_query;
 use crate::system;
 use crate::when::When;
 
@@ -42,11 +45,25 @@ impl<'a> Context<'a> {
             None => (name.to_vec(), [].as_slice()),
         };
         let parts: Vec<_> = path.iter().map(String::as_str).collect();
-        let name = match parts
-            .strip_prefix(&[scope.settings.location.database.as_str()])
-            .filter(|rest| rest.len() == 2)
-            .unwrap_or(&parts)
-        {
+        let parts =
+            parts.strip_prefix(&[&*scope.settings.location.database]).filter(|rest| rest.len() == 2).unwrap_or(&parts);
+        let is_own = |name| scope.branch.as_ref().is_ok_and(|branch| scope.catalog.find(branch.id, name).is_some());
+        let of_postgres = match parts {
+            [name] if name.starts_with("pg_") && !is_own(name) => postgres::find(scope, "pg_catalog", name)?,
+            [schema @ ("pg_catalog" | "information_schema"), name] => postgres::find(scope, schema, name)?,
+            _ => None,
+        };
+        match of_postgres {
+            Some(Found::Table(table)) => return Ok(provider_as_source(table)),
+            Some(Found::View(query)) => {
+                return Ok(provider_as_source(Arc::new(ViewTable::new(
+                    self.planner.unfinished(stored_query(query)?)?,
+                    None,
+                ))));
+            }
+            None => {}
+        }
+        let name = match parts {
             [name] | ["public", name] => *name,
             ["system", name] if clauses.is_empty() => return system::table(scope, name).map(provider_as_source),
             ["system", _] => refuse!(NotSupported, "a table of schema system takes no clause of time"),
@@ -65,12 +82,8 @@ impl<'a> Context<'a> {
             self.planner.named.borrow_mut().insert(relation.id());
         }
         let when = self.planner.view_times.get().map_or_else(|| When::of_statement(scope), Ok)?.with(scope, clauses)?;
-        let is_past = when != When::default() && matches!(relation, Relation::Table(_));
-        scope.require(
-            if is_past { &[Right::Select, Right::History] } else { &[Right::Select] },
-            relation.id(),
-            name,
-        )?;
+        let rights = if let Relation::Table(_) = relation { when.rights() } else { &[Right::Select] };
+        scope.require(rights, relation.id(), name)?;
         Ok(match relation {
             Relation::Table(table) => {
                 let scan = TableScan::new(scope, table, hidden, when);
@@ -102,7 +115,14 @@ impl ContextProvider for Context<'_> {
                 suggestion(name, functions.keys())
             ))
         })?;
-        let value = |argument| expressions::folded(expressions::conform(scope, argument, &nothing)?.data, &nothing);
+        let value = |argument: Expr| {
+            let is_open = scope.is_described && argument.exists(|part| Ok(matches!(part, Expr::Placeholder(_))))?;
+            let argument = expressions::conform(scope, argument, &nothing)?.data;
+            match expressions::type_of(&argument, &nothing) {
+                number if is_open && (number.is_integer() || number.is_null()) => Ok(lit(1i64)),
+                _ => expressions::folded(argument, &nothing),
+            }
+        };
         let arguments = arguments.into_iter().map(value).collect::<Planned<Vec<_>>>()?;
         function
             .create_table_provider_with_args(TableFunctionArgs::new(&arguments, &scope.engine.state))

@@ -14,13 +14,14 @@ use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, binary_expr, lit};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
-use quire_model::convert::{convert, is_text, text};
+use quire_model::convert::{convert, is_text, json, text};
 use quire_model::{Type, error};
 
-use super::functions::{Cast, Checked, Constant, attribute, exact_decimal};
-use super::{aggregates, kernels, relations, times};
+use super::functions::{ANY_VECTOR, Cast, Checked, Constant, attribute, exact_decimal};
+use super::{aggregates, kernels, lists, relations, times};
 use crate::Scope;
 use crate::errors::carried;
+use crate::postgres::counts_from_zero;
 
 /// A quotient of decimals gets four more digits than its dividend has after the point; that is first given this many.
 const DIVIDEND_SCALE: i8 = 12;
@@ -41,16 +42,26 @@ pub(super) fn conform_plan(scope: &Scope, plan: LogicalPlan) -> Planned<LogicalP
     Ok(conformed?.data)
 }
 
+/// A written half rounds away from zero, where a float's rounds to even. This comes while the two can be told apart.
+fn rounded_as_written(scope: &Scope, mut expr: Expr, schema: &DFSchema) -> Planned<Transformed<Expr>> {
+    let is_other = |part: &Expr| Ok(!matches!(part, Expr::Literal(..) | Expr::BinaryExpr(_) | Expr::Negative(_)));
+    if let Expr::ScalarFunction(call) = &mut expr
+        && let (Some(Cast { to: Type::Int, .. }), [value]) = (call.func.inner().downcast_ref(), &mut call.args[..])
+        && !value.exists(is_other)?
+        && let number @ Expr::Literal(ScalarValue::Float64(_), _) = conform(scope, value.clone(), schema)?.data
+        && let Some((_, exact)) = written_number(&number)
+    {
+        *value = Cast::of(number, exact);
+    }
+    Ok(Transformed::yes(expr))
+}
+
 pub(super) fn conform(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<Transformed<Expr>> {
-    expr.transform_up(|expr| {
+    expr.transform_down(|expr| rounded_as_written(scope, expr, schema))?.data.transform_up(|expr| {
         Ok(Transformed::yes(match expr {
             Expr::Placeholder(ref parameter) => match &scope.parameters {
                 Some(row) => {
-                    let place = parameter.id[1..]
-                        .parse()
-                        .ok()
-                        .map(|number: usize| number - 1)
-                        .filter(|place| *place < row.num_columns());
+                    let place = super::place_of(&expr).filter(|place| *place < row.num_columns());
                     let place = place
                         .ok_or_else(|| carried(error!(UnknownParameter, "there is no parameter {}", parameter.id)))?;
                     let value = lit(ScalarValue::try_from_array(row.column(place), 0)?);
@@ -109,13 +120,14 @@ fn function(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<Expr> {
         return Ok(lit(constant.value.clone()));
     }
     if let (Some(cast), [value]) = (call.func.inner().downcast_ref::<Cast>(), call.args.as_slice()) {
+        if call.name() == ANY_VECTOR
+            && let Some(vector) = as_own_vector(value, schema)?
+        {
+            return Ok(vector);
+        }
         let is_plain = !matches!(cast.to, Type::String | Type::Json | Type::Uuid | Type::List(_) | Type::Vector(_));
         if is_plain && type_of(value, schema) == cast.to.arrow() {
             return Ok(call.args.remove(0));
-        }
-        // A written half rounds away from zero, where a float's rounds to even.
-        if let (Type::Int, Some((_, exact))) = (&cast.to, written_number(value)) {
-            return Ok(Cast::of(Cast::of(call.args.remove(0), exact), Type::Int));
         }
     }
     match (call.func.name(), call.args.as_mut_slice()) {
@@ -125,12 +137,36 @@ fn function(scope: &Scope, expr: Expr, schema: &DFSchema) -> Planned<Expr> {
             times::measure(&mut values, schema);
             meet(values, schema)?;
         }
+        ("array_element", [list, place]) if counts_from_zero(&list.to_field(schema)?.1) => {
+            *place = binary(std::mem::take(place), Operator::Plus, lit(1i64), schema)?;
+        }
+        (name, [list]) if name == lists::SUBSCRIPTS.name && counts_from_zero(&list.to_field(schema)?.1) => {
+            call.args.push(lit(0i64));
+        }
+        (name, pairs) if name == lists::OBJECT.name => {
+            for value in pairs.iter_mut().skip(1).step_by(2) {
+                if !json::holds_json(&value.to_field(schema)?.1) {
+                    *value = lists::QUOTED.of([std::mem::take(value)]);
+                }
+            }
+        }
         (name, [value, list]) if name == kernels::MEMBER.name && !matches!(list, Expr::Placeholder(_)) => {
             return member(std::mem::take(value), std::mem::take(list), schema);
         }
         _ => {}
     }
     Ok(times::function(call, schema))
+}
+
+/// A value that is cast to `vector`, if it tells its own dimensions.
+fn as_own_vector(value: &Expr, schema: &DFSchema) -> Planned<Option<Expr>> {
+    if matches!(type_of(value, schema), DataType::FixedSizeList(..)) {
+        return Ok(Some(value.clone()));
+    }
+    let Some(given) = value.as_literal().filter(|given| !given.is_null()) else { return Ok(None) };
+    let list = convert(&given.to_array()?, &Type::List(Type::Float.into())).map_err(carried)?;
+    let ty = Type::parse(&format!("vector({})", list.as_list::<i32>().value_length(0)));
+    Ok(Some(lit(ScalarValue::try_from_array(&ty.and_then(|ty| convert(&list, &ty)).map_err(carried)?, 0)?)))
 }
 
 /// `value = ANY (list)`. A constant list becomes `IN`, so that its items take the value's type and can name keys.

@@ -8,6 +8,7 @@ use datafusion::common::{DFSchema, ScalarValue, TableReference};
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::physical_plan::PhysicalExpr;
+use datafusion::physical_plan::expressions::Column;
 use quire_model::{Field, Result};
 
 use super::folded;
@@ -19,6 +20,9 @@ pub(crate) struct Formula(Arc<dyn PhysicalExpr>);
 
 impl Formula {
     pub fn new(engine: &Engine, expression: Expr, schema: &DFSchema) -> Result<Self> {
+        if let Some(place) = expression.try_as_col().and_then(|column| schema.maybe_index_of_column(column)) {
+            return Ok(Self(Arc::new(Column::new(schema.field(place).name(), place))));
+        }
         // Some functions, such as `coalesce`, exist only until they are folded.
         let expression = folded(expression, schema).refused()?;
         engine.state.create_physical_expr(expression, schema).map(Self).refused()

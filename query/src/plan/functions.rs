@@ -12,21 +12,24 @@ use datafusion::logical_expr::{
 };
 use quire_model::convert::convert;
 use quire_model::convert::text::MICROS_PER_DAY;
+use quire_model::settings::postgres::SERVER_VERSION;
 use quire_model::{Result, Type, refuse};
 
-use super::kernels::Kernel;
+use super::kernels::{ARRAY_OF, Kernel};
 use crate::Scope;
 use crate::errors::carried;
 
 /// A cast to a type is a call of the function with this name and then the type's.
 pub(super) const CAST_PREFIX: &str = "::";
 
+pub(crate) const ANY_VECTOR: &str = "::vector";
+
 /// The constants that a compiled rule is kept by. One that uses any other is compiled for each statement.
 const OF_THE_CALLER: [&str; 6] =
     ["current_user", "user", "current_roles", "current_purpose", "user_attr", "user_attrs"];
 
 pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
-    let text = ScalarValue::from;
+    let text = |text: &str| ScalarValue::from(text);
     let value = match name {
         "now" | "current_timestamp" | "transaction_timestamp" | "statement_timestamp" => {
             ScalarValue::TimestampMicrosecond(Some(scope.now.0), Some("UTC".into()))
@@ -38,7 +41,7 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
         "session_user" => text(&scope.login),
         "current_database" | "current_catalog" => text(&scope.settings.location.database),
         "current_schema" => text("public"),
-        "version" => text(concat!("Quire ", env!("CARGO_PKG_VERSION"))),
+        "version" => text(&format!("PostgreSQL {SERVER_VERSION}")),
         "last_commit_id" => ScalarValue::Int64(scope.last_commit.map(|commit| commit.0 as i64)),
         "current_roles" => texts(&scope.access.roles),
         "current_purpose" => ScalarValue::Utf8(scope.settings.purpose.clone()),
@@ -48,8 +51,19 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
             scope.notes.searches();
             return Some(function);
         }
+        _ if let Some(function) = crate::postgres::function(scope, name) => return Some(function.into()),
         "gen_random_uuid" => return named(scope, "uuid"),
+        "l2_distance" => return named(scope, "vector::euclidean"),
+        "cosine_distance" => return named(scope, "vector::cosine_distance"),
+        "inner_product" => return named(scope, "vector::dot"),
+        "vector_dims" => return named(scope, "array_length"),
+        ANY_VECTOR => {
+            return Some(Arc::new(Cast { name: name.into(), ..Cast::new(Type::List(Type::Float.into())) }.into()));
+        }
         _ => {
+            if name == ARRAY_OF.name {
+                scope.notes.needs_subqueries_by_row();
+            }
             return match name.strip_prefix(CAST_PREFIX) {
                 Some(to) => Type::parse(to).ok().map(|to| Arc::new(Cast::function(to))),
                 None => Kernel::named(name)
@@ -58,14 +72,25 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
             };
         }
     };
-    if !OF_THE_CALLER.contains(&name) {
-        scope.notes.used_the_moment();
+    if OF_THE_CALLER.contains(&name) {
+        scope.notes.used_the_caller()
+    } else {
+        scope.notes.used_the_moment()
     }
     let signature = match name {
         "user_attr" | "user_attrs" => Signature::any(1, Volatility::Stable),
         _ => Signature::nullary(Volatility::Stable),
     };
     Some(Arc::new(Constant { name: name.into(), value, signature }.into()))
+}
+
+/// The value of a text such as `now()` or `CURRENT_USER`, if that is all it says.
+pub(crate) fn statement_value(scope: &Scope, text: &str) -> Option<ScalarValue> {
+    let name = text.strip_suffix("()").unwrap_or(text);
+    let is_word = name.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'_');
+    let function = is_word.then(|| named(scope, &name.to_lowercase()))??;
+    let constant = function.inner().downcast_ref::<Constant>()?;
+    constant.signature.type_signature.supports_zero_argument().then(|| constant.value.clone())
 }
 
 fn texts(values: &[String]) -> ScalarValue {

@@ -1,6 +1,7 @@
 //! Small functions over columns, for what DataFusion's own compute differently from PostgreSQL's.
 
 use std::hash::{Hash, Hasher};
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use arrow::array::timezone::Tz;
@@ -23,6 +24,7 @@ use quire_model::convert::text::MICROS_PER_DAY;
 use quire_model::names::shown;
 use quire_model::{Error, Result, Type, error, refuse};
 
+use super::lists;
 use crate::errors::carried;
 
 pub(super) const INTERVAL: DataType = DataType::Interval(IntervalUnit::MonthDayNano);
@@ -31,39 +33,49 @@ pub(super) const DURATION: DataType = DataType::Duration(TimeUnit::Microsecond);
 const DAYS_PER_MONTH: i32 = 30;
 
 /// Known by its name, which holds a space so that it takes no function's place.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(crate) struct Kernel {
     pub name: &'static str,
-    arguments: usize,
-    returns: fn(&[DataType]) -> DataType,
-    run: fn(&[ArrayRef]) -> Result<ArrayRef>,
+    pub(super) arguments: RangeInclusive<usize>,
+    pub(super) returns: fn(&[DataType]) -> DataType,
+    pub(super) run: fn(&[ArrayRef]) -> Result<ArrayRef>,
 }
 
 pub(super) const AT_TIME_ZONE: Kernel =
-    Kernel { name: "at time zone", arguments: 2, returns: |given| zoned(&given[0]).1.arrow(), run: at_time_zone };
+    Kernel { name: "at time zone", arguments: 2..=2, returns: |given| zoned(&given[0]).1.arrow(), run: at_time_zone };
 /// The regular expression for a pattern of `SIMILAR TO` and its escape character.
 pub(super) const SIMILAR: Kernel =
-    Kernel { name: "similar to", arguments: 2, returns: |_| DataType::Utf8, run: similar };
+    Kernel { name: "similar to", arguments: 2..=2, returns: |_| DataType::Utf8, run: similar };
 /// `value = ANY (list)`. It is replaced once the types and the parameters are known.
 pub(super) const MEMBER: Kernel = Kernel {
     name: "member of",
-    arguments: 2,
+    arguments: 2..=2,
     returns: |_| DataType::Boolean,
     run: |_| Err(error!(TypeMismatch, "ANY and ALL take a list")),
 };
+/// `ARRAY(query)`, around a scalar subquery. It is replaced before the plan runs.
+pub(super) const ARRAY_OF: Kernel = Kernel {
+    name: "array of",
+    arguments: 1..=1,
+    returns: |given| DataType::new_list(given[0].clone(), true),
+    run: |_| Err(error!(NotSupported, "ARRAY(query) belongs in a query")),
+};
 /// Takes whether a value was found in a list, and the list. A miss is unknown if the list holds a NULL.
 pub(crate) const FOUND_IN: Kernel =
-    Kernel { name: "found in", arguments: 2, returns: |_| DataType::Boolean, run: found_in };
+    Kernel { name: "found in", arguments: 2..=2, returns: |_| DataType::Boolean, run: found_in };
 /// An interval's length, by which it is compared.
-pub(super) const LENGTH: Kernel = Kernel { name: "length of", arguments: 1, returns: |_| DURATION, run: length };
+pub(super) const LENGTH: Kernel = Kernel { name: "length of", arguments: 1..=1, returns: |_| DURATION, run: length };
 /// A length of time as days and the rest.
-pub(super) const IN_DAYS: Kernel = Kernel { name: "in days", arguments: 1, returns: |_| INTERVAL, run: in_days };
-pub(super) const SCALED: Kernel = Kernel { name: "scaled by", arguments: 2, returns: |_| INTERVAL, run: scaled };
+pub(super) const IN_DAYS: Kernel = Kernel { name: "in days", arguments: 1..=1, returns: |_| INTERVAL, run: in_days };
+pub(super) const SCALED: Kernel = Kernel { name: "scaled by", arguments: 2..=2, returns: |_| INTERVAL, run: scaled };
 
 impl Kernel {
     /// Those that a rewritten syntax tree calls.
     pub fn named(name: &str) -> Option<ScalarUDF> {
-        [AT_TIME_ZONE, SIMILAR, MEMBER].into_iter().find(|kernel| kernel.name == name).map(Self::function)
+        [AT_TIME_ZONE, SIMILAR, MEMBER, ARRAY_OF, lists::SUBSCRIPTS, lists::NUMBERED, lists::OBJECT]
+            .into_iter()
+            .find(|kernel| kernel.name == name)
+            .map(Self::function)
     }
 
     pub fn of(self, arguments: impl Into<Vec<Expr>>) -> Expr {
@@ -71,7 +83,9 @@ impl Kernel {
     }
 
     fn function(self) -> ScalarUDF {
-        Function(self, Signature::new(TypeSignature::Any(self.arguments), Volatility::Immutable)).into()
+        let signature =
+            Signature::one_of(self.arguments.clone().map(TypeSignature::Any).collect(), Volatility::Immutable);
+        Function(self, signature).into()
     }
 }
 

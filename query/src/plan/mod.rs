@@ -6,13 +6,16 @@ mod expressions;
 mod formula;
 mod functions;
 mod kernels;
+mod lists;
 mod operators;
 mod output_names;
+mod parameters;
 mod provenance;
 mod relations;
 mod rewrite;
 mod slot;
 mod spellings;
+mod subqueries;
 mod times;
 mod yielding;
 
@@ -21,6 +24,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use arrow::array::ArrayRef;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::format::{ExplainAnalyzeCategories, MetricCategory, MetricType};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -33,16 +37,20 @@ use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
 pub(crate) use expressions::folded;
 pub(crate) use formula::{Formula, fields_read, literal_for, row_schema};
-pub(crate) use functions::{Cast, on_arrays};
+pub(crate) use functions::{ANY_VECTOR, Cast, on_arrays, statement_value};
 use futures::{StreamExt, TryStreamExt};
 pub(crate) use kernels::FOUND_IN;
 pub(crate) use output_names::name_items;
+pub use parameters::parameter_types;
+pub(crate) use parameters::place_of;
 use quire_model::catalog::View;
+use quire_model::convert::{Written, text};
 use quire_model::names::shown;
-use quire_model::{Period, Result, TableId, error, limits, refuse};
+use quire_model::{Error, Period, Result, TableId, error, ipc, limits, refuse};
 use quire_proto::Right;
-pub(crate) use rewrite::{hidden_fields, select, table_alias, target_schema};
+pub(crate) use rewrite::{hidden_fields, select, table_named, target_schema};
 pub(crate) use slot::Slot;
+pub(crate) use spellings::{call, plain_cast, taken};
 pub(crate) use yielding::YieldingJoins;
 
 use self::context::Context;
@@ -72,7 +80,15 @@ pub async fn explain(scope: &Scope, select: &Select, analyze: bool, verbose: boo
         (options.verbose, options.analyze_level) = (false, Some(MetricType::Summary));
         options.analyze_categories = Some(ExplainAnalyzeCategories::Only(vec![MetricCategory::Rows]));
     }
-    let plan = LogicalPlanBuilder::from(Planner::new(scope).select(select)?).explain_option_format(options);
+    let mut plan = Planner::new(scope).select(select)?;
+    // An explanation holds the optimizer's errors as text, and so is never tried again.
+    if let Some(other) = subqueries::by_row(scope, &plan).refused()?
+        && !scope.notes.has_search()
+        && scope.engine.state.optimize(&plan).is_err()
+    {
+        plan = other;
+    }
+    let plan = LogicalPlanBuilder::from(plan).explain_option_format(options);
     let rows = run(scope, &plan.and_then(LogicalPlanBuilder::build).refused()?).await?;
     Ok(Rows::for_clients(&rows.schema, rows.batches))
 }
@@ -89,9 +105,30 @@ pub fn describe(scope: &Scope, select: &Select, parameters: &[String]) -> Result
 }
 
 /// The plan with its types settled.
-fn analyzed(scope: &Scope, plan: LogicalPlan) -> Result<LogicalPlan> {
-    let state = &scope.engine.state;
+pub(crate) fn analyzed(scope: &Scope, plan: LogicalPlan) -> Result<LogicalPlan> {
+    let (state, plan) = (&scope.engine.state, subqueries::by_row(scope, &plan).refused()?.unwrap_or(plan));
     state.analyzer().execute_and_check(plan, state.config_options(), |_, _| {}).refused()
+}
+
+/// The value of an expression that reads no row. `what` names it if it holds a subquery.
+pub(crate) fn constant(scope: &Scope, written: &ast::Expr, what: &str) -> Result<ArrayRef> {
+    let (planner, nothing) = (Planner::new(scope), DFSchema::empty());
+    let expression = planner.expression(written.clone(), &nothing)?;
+    if has_subquery(&expression) {
+        refuse!(NotSupported, "{what} cannot be a subquery; give it as a parameter");
+    }
+    planner.formula(expression, &nothing)?.evaluate(&ipc::batch(Arc::new(Schema::empty()), Vec::new(), 1)?)
+}
+
+/// What the query's calls of `set_config` ask for: each name, any value, and whether that is local.
+pub fn settings_of(scope: &Scope, select: &Select) -> Result<Vec<(String, Option<String>, bool)>> {
+    let text = |written| Written::new(&constant(scope, written, "a setting")?)?.value(0);
+    let asked = select.sets.iter().map(|[name, value, is_local]| {
+        let is_local = text(is_local)?.and_then(|word| text::boolean(&word));
+        let is_local = is_local.ok_or_else(|| error!(BadParameter, "set_config's last argument is true or false"))?;
+        Ok((text(name)?.unwrap_or_default().to_lowercase(), text(value)?, is_local))
+    });
+    asked.collect()
 }
 
 /// The plan's rows, in the engine's own types. But for its searches, nothing runs until the stream is read.
@@ -114,7 +151,20 @@ pub(crate) async fn execute(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
             .set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false")
             .refused()?;
     }
-    let physical = state.create_physical_plan(plan).await.refused()?;
+    let by_row = || subqueries::by_row(scope, plan).refused();
+    let physical = match scope.notes.has_subqueries_by_row().then(by_row).transpose()?.flatten() {
+        Some(plan) => state.create_physical_plan(&plan).await,
+        None => match state.create_physical_plan(plan).await {
+            Err(cause)
+                if Error::cause_of(&cause).is_none()
+                    && let Some(plan) = by_row()? =>
+            {
+                state.create_physical_plan(&plan).await
+            }
+            planned => planned,
+        },
+    };
+    let physical = physical.refused()?;
     let (schema, task) = (physical.schema(), scope.engine.state.task_ctx());
     let batches = futures::stream::once(async { execute_stream(physical, task) }).try_flatten();
     Ok(Rows { schema, batches: batches.map_err(|cause| refusal(&cause)).boxed() })
@@ -140,7 +190,7 @@ impl<'a> Planner<'a> {
         Self { scope, named, reached, views, view_times, view_depth, target: None }
     }
 
-    fn select(&self, select: &Select) -> Result<LogicalPlan> {
+    pub fn select(&self, select: &Select) -> Result<LogicalPlan> {
         let plain = self.query(select.query.clone())?;
         if select.with_provenance {
             self.query(provenance::append(self.scope, select.query.clone(), &plain)?)

@@ -30,14 +30,16 @@ impl ExprPlanner for Arithmetic {
             _ if matches!(op, Plus | Minus) && is_span(other) || op == Plus && other.is_temporal() => {
                 cast(value, INTERVAL)
             }
+            _ if matches!(op, Multiply | Divide) && is_span(other) => Cast::of(value, Type::Float),
             Ok(Type::Decimal { .. }) => Cast::of(value, Type::NUMERIC),
             Ok(to) if other.is_numeric() || other.is_temporal() => Cast::of(value, to),
             _ => value,
         };
         let (left, right) = (typed(left, &a, &b), typed(right, &b, &a));
+        let is_factor = |value: &Expr| matches!(value, Expr::Placeholder(_)) || type_of(value, schema).is_numeric();
         Ok(PlannerResult::Planned(match op {
-            Multiply if is_span(&a) && b.is_numeric() => SCALED.of([left, right]),
-            Multiply if a.is_numeric() && is_span(&b) => SCALED.of([right, left]),
+            Multiply if is_span(&a) && is_factor(&right) => SCALED.of([left, right]),
+            Multiply if is_factor(&left) && is_span(&b) => SCALED.of([right, left]),
             Divide if is_span(&a) && b.is_numeric() => SCALED.of([left, lit(1.0) / Cast::of(right, Type::Float)]),
             _ => return Ok(PlannerResult::Original(RawBinaryExpr { op, left, right })),
         }))

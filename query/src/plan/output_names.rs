@@ -1,6 +1,6 @@
 //! Names a query's outputs as PostgreSQL does, where two may have the same name.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use datafusion::sql::sqlparser::ast::{Expr, GroupByExpr, OrderByKind, Query, SelectItem, SetExpr};
 
@@ -8,7 +8,12 @@ use crate::output::{DISTINCT_MARK, shown_name};
 use crate::syntax::{identifier, name_of, name_parts};
 
 pub(super) fn name_outputs(query: &mut Query) {
-    let renamed = name_body(&mut query.body);
+    let mut keys = match query.order_by.as_ref().map(|order| &order.kind) {
+        Some(OrderByKind::Expressions(keys)) => Vec::from_iter(keys.iter().map(|key| key.expr.clone())),
+        _ => Vec::new(),
+    };
+    keys.retain(|key| !matches!(key, Expr::Identifier(_) | Expr::CompoundIdentifier(_)));
+    let renamed = name_body(&mut query.body, &super::rewrite::fields_mentioned(&mut keys));
     // `ORDER BY count` means the output that a user sees under that name.
     if let Some(OrderByKind::Expressions(keys)) = query.order_by.as_mut().map(|order| &mut order.kind) {
         keys.iter_mut().for_each(|key| refer(&mut key.expr, &renamed));
@@ -24,21 +29,22 @@ fn refer(expr: &mut Expr, renamed: &[String]) {
 }
 
 /// Returns the marked names of those outputs that come first under their shown name.
-fn name_body(body: &mut SetExpr) -> Vec<String> {
+fn name_body(body: &mut SetExpr, in_order: &BTreeSet<String>) -> Vec<String> {
     match body {
         SetExpr::Select(select) => {
             let is_grouped = !matches!(&select.group_by, GroupByExpr::Expressions(keys, _) if keys.is_empty());
-            name_items(&mut select.projection, is_grouped || select.having.is_some())
+            name_items(&mut select.projection, |name| is_grouped || select.having.is_some() || in_order.contains(name))
         }
         SetExpr::SetOperation { left, right, .. } => {
-            name_body(right);
-            name_body(left)
+            name_body(right, &BTreeSet::new());
+            name_body(left, &BTreeSet::new())
         }
         _ => Vec::new(),
     }
 }
 
-pub(crate) fn name_items(items: &mut [SelectItem], is_grouped: bool) -> Vec<String> {
+/// `is_needed` says whether a later clause may read the field of a name.
+pub(crate) fn name_items(items: &mut [SelectItem], is_needed: impl Fn(&str) -> bool) -> Vec<String> {
     let has_wildcard =
         items.iter().any(|item| matches!(item, SelectItem::Wildcard(_) | SelectItem::QualifiedWildcard(..)));
     let (mut taken, mut renamed) = (HashSet::new(), Vec::new());
@@ -53,9 +59,10 @@ pub(crate) fn name_items(items: &mut [SelectItem], is_grouped: bool) -> Vec<Stri
                 (expr, name, true)
             }
             SelectItem::UnnamedExpr(expr) => {
-                // A cast takes its field's name, and must not hide that field from a GROUP BY.
+                // A cast takes its field's name, and must not hide that field from a GROUP BY or an ORDER BY.
                 let (name, is_cast) = (implied_name(expr), !matches!(expr, Expr::Function(_)));
-                (expr, name, has_wildcard || (is_cast && is_grouped))
+                let may_clash = has_wildcard || (is_cast && is_needed(&name));
+                (expr, name, may_clash)
             }
             _ => continue,
         };

@@ -11,8 +11,8 @@ use datafusion::sql::sqlparser::ast::{
 use quire_model::catalog::Relation;
 use quire_model::{Error, Field, Result, SystemField, error, limits, refuse};
 
-use super::output_names;
 use super::spellings::{Copies, respell};
+use super::{lists, output_names};
 use crate::Scope;
 use crate::syntax::{Axis, Span, clauses, identifier, name_of, name_parts, stored_query};
 
@@ -35,12 +35,33 @@ pub(crate) fn select(items: Vec<SelectItem>, from: Vec<TableWithJoins>, conditio
     Ok(query)
 }
 
-pub(crate) fn table_alias(name: &str) -> ast::TableAlias {
+fn table_alias(name: &str) -> ast::TableAlias {
     ast::TableAlias { explicit: true, name: identifier(name), columns: Vec::new(), at: None }
+}
+
+/// `path AS alias`.
+pub(crate) fn table_named(path: &[&str], alias: &str) -> TableWithJoins {
+    let relation = TableFactor::Table {
+        name: Vec::from_iter(path.iter().map(|name| identifier(name))).into(),
+        alias: Some(table_alias(alias)),
+        args: None,
+        with_hints: Vec::new(),
+        version: None,
+        with_ordinality: false,
+        partitions: Vec::new(),
+        json_path: None,
+        sample: None,
+        index_hints: Vec::new(),
+    };
+    TableWithJoins { relation, joins: Vec::new() }
 }
 
 /// The names of the hidden fields that the tree mentions.
 pub(crate) fn hidden_fields(node: &mut impl VisitMut) -> BTreeSet<String> {
+    fields_mentioned(node).into_iter().filter(|name| Field::is_hidden(name)).collect()
+}
+
+pub(super) fn fields_mentioned(node: &mut impl VisitMut) -> BTreeSet<String> {
     let mut names = BTreeSet::new();
     let _ = ast::visit_expressions_mut(node, |expr| {
         let name = match expr {
@@ -48,7 +69,7 @@ pub(crate) fn hidden_fields(node: &mut impl VisitMut) -> BTreeSet<String> {
             Expr::CompoundIdentifier(path) => path.last(),
             _ => None,
         };
-        names.extend(name.map(name_of).filter(|name| Field::is_hidden(name)));
+        names.extend(name.map(name_of));
         ControlFlow::<()>::Continue(())
     });
     names
@@ -67,7 +88,9 @@ pub(super) struct Rewritten {
 
 pub(super) fn rewrite(scope: &Scope, node: &mut impl VisitMut) -> Result<Rewritten> {
     let (timed, named_queries, copies) = Default::default();
-    let mut rewriter = Rewriter { scope, hidden: hidden_fields(node), timed, named_queries, copies };
+    let mentioned = fields_mentioned(node);
+    let hidden = mentioned.iter().filter(|name| Field::is_hidden(name)).cloned().collect();
+    let mut rewriter = Rewriter { scope, mentioned, hidden, timed, named_queries, copies };
     match node.visit(&mut rewriter) {
         ControlFlow::Break(refusal) => Err(refusal),
         ControlFlow::Continue(()) => Ok(Rewritten { hidden: rewriter.hidden, timed: rewriter.timed }),
@@ -76,6 +99,7 @@ pub(super) fn rewrite(scope: &Scope, node: &mut impl VisitMut) -> Result<Rewritt
 
 struct Rewriter<'a> {
     scope: &'a Scope,
+    mentioned: BTreeSet<String>,
     hidden: BTreeSet<String>,
     timed: Vec<TimedTable>,
     /// The names that `WITH` gives, for each query around the one being visited.
@@ -100,12 +124,16 @@ impl VisitorMut for Rewriter<'_> {
         )
     }
 
-    fn post_visit_query(&mut self, _: &mut Query) -> ControlFlow<Error> {
+    fn post_visit_query(&mut self, query: &mut Query) -> ControlFlow<Error> {
         self.named_queries.pop();
+        if self.named_queries.is_empty() {
+            crate::postgres::show_names(query);
+        }
         ControlFlow::Continue(())
     }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        lists::respell_table(table, |name| self.mentioned.contains(name));
         let TableFactor::Table { name, alias, args, .. } = table else { return ControlFlow::Continue(()) };
         let Some(clauses) = args.as_ref().and_then(clauses) else { return ControlFlow::Continue(()) };
         let path = name_parts(name);

@@ -14,12 +14,35 @@ use quire_model::{Result, ipc};
 use super::{Planner, analyzed, run};
 use crate::Scope;
 use crate::errors::Refused;
+use crate::syntax::name_of;
 
 pub(crate) struct Slot {
-    schema: SchemaRef,
-    table: Arc<MemTable>,
-    plan: LogicalPlan,
+    work: Work,
     pub outputs: SchemaRef,
+}
+
+enum Work {
+    /// Each output is the input at that place.
+    Picks(Vec<usize>),
+    Plan {
+        schema: SchemaRef,
+        table: Arc<MemTable>,
+        plan: Box<LogicalPlan>,
+    },
+}
+
+/// The place of the one input that the expression names.
+fn pick(inputs: &[(&str, Field)], output: &ast::Expr) -> Option<usize> {
+    let (table, name) = match output {
+        // That one calls a function.
+        ast::Expr::Identifier(name) if name_of(name) != "current_schema" => (None, name_of(name)),
+        ast::Expr::CompoundIdentifier(path) if let [table, name] = &path[..] => (Some(name_of(table)), name_of(name)),
+        _ => return None,
+    };
+    let is_named =
+        |(own, field): &(&str, Field)| *field.name() == name && table.as_ref().is_none_or(|table| table == own);
+    let mut places = (0..inputs.len()).filter(|place| is_named(&inputs[*place]));
+    places.next().filter(|_| places.next().is_none())
 }
 
 impl Slot {
@@ -30,6 +53,12 @@ impl Slot {
         outputs: Vec<(String, ast::Expr)>,
         condition: Option<ast::Expr>,
     ) -> Result<Self> {
+        let picks: Option<Vec<_>> = outputs.iter().map(|(_, output)| pick(inputs, output)).collect();
+        if let Some(picks) = picks.filter(|_| condition.is_none()) {
+            let named = picks.iter().zip(outputs).map(|(place, (name, _))| inputs[*place].1.clone().with_name(name));
+            let outputs = Arc::new(Schema::new(Vec::from_iter(named.map(|field| field.with_nullable(true)))));
+            return Ok(Self { work: Work::Picks(picks), outputs });
+        }
         let numbered = inputs
             .iter()
             .enumerate()
@@ -50,11 +79,20 @@ impl Slot {
             outputs.into_iter().map(|(name, output)| Ok(planner.expression(output, &visible)?.unalias().alias(name)));
         let plan = plan.project(outputs.collect::<Result<Vec<_>>>()?).and_then(LogicalPlanBuilder::build).refused()?;
         let plan = planner.finish(plan)?;
-        Ok(Self { schema, table, outputs: analyzed(scope, plan.clone())?.schema().inner().clone(), plan })
+        let outputs = analyzed(scope, plan.clone())?.schema().inner().clone();
+        Ok(Self { work: Work::Plan { schema, table, plan: plan.into() }, outputs })
     }
 
     pub async fn run(&self, scope: &Scope, columns: Vec<ArrayRef>, rows: usize) -> Result<Vec<RecordBatch>> {
-        *self.table.batches[0].write().await = vec![ipc::batch(self.schema.clone(), columns, rows)?];
-        run(scope, &self.plan).await?.batches.try_collect().await
+        match &self.work {
+            Work::Picks(places) => {
+                let picked = places.iter().map(|place| columns[*place].clone());
+                Ok(vec![ipc::batch(self.outputs.clone(), picked.collect(), rows)?])
+            }
+            Work::Plan { schema, table, plan } => {
+                *table.batches[0].write().await = vec![ipc::batch(schema.clone(), columns, rows)?];
+                run(scope, plan).await?.batches.try_collect().await
+            }
+        }
     }
 }

@@ -10,9 +10,9 @@ use datafusion::sql::sqlparser::ast::{
 use quire_model::convert::text;
 use quire_model::{Code, Error, Result, Type, refuse};
 
-use super::functions::{CAST_PREFIX, exact_decimal};
+use super::functions::{ANY_VECTOR, CAST_PREFIX, exact_decimal};
 use super::kernels;
-use crate::syntax::{OPERATORS, identifier};
+use crate::syntax::{OPERATORS, identifier, name_of};
 
 /// Some spellings repeat their operands, so nesting them multiplies the tree.
 const MAX_COPIED_NODES: usize = 100_000;
@@ -36,7 +36,7 @@ impl Copies {
     }
 }
 
-fn call(name: &str, arguments: Vec<Expr>) -> Expr {
+pub(crate) fn call(name: &str, arguments: Vec<Expr>) -> Expr {
     let args = arguments.into_iter().map(|argument| FunctionArg::Unnamed(FunctionArgExpr::Expr(argument))).collect();
     Expr::Function(ast::Function {
         name: vec![identifier(name)].into(),
@@ -50,17 +50,16 @@ fn call(name: &str, arguments: Vec<Expr>) -> Expr {
     })
 }
 
-fn cast(value: Expr, to: &Type) -> Expr {
+pub(super) fn cast(value: Expr, to: &Type) -> Expr {
     call(&format!("{CAST_PREFIX}{to}"), vec![value])
 }
 
-fn taken(expr: &mut Expr) -> Expr {
+pub(crate) fn taken(expr: &mut Expr) -> Expr {
     std::mem::replace(expr, Expr::value(Value::Null))
 }
 
 /// `None` for a type such as `interval`, which only an expression can have. Those stay DataFusion's.
 fn own_type(written: &ast::DataType) -> Result<Option<Type>> {
-    // With no dimensions it is a list, which becomes a vector where it meets one.
     if written.to_string().eq_ignore_ascii_case("vector") {
         return Ok(Some(Type::List(Type::Float.into())));
     }
@@ -75,7 +74,25 @@ pub(super) fn respell(expr: &mut Expr, copies: &mut Copies) -> Result<()> {
         *expr = spelt_out;
         return Ok(());
     }
+    crate::postgres::respell(expr);
+    super::lists::respell(expr);
     match expr {
+        Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("current_schema") => {
+            *expr = call("current_schema", Vec::new());
+        }
+        // With no dimensions it is a list, which becomes a vector where it meets one.
+        Expr::Cast { expr: value, data_type, .. } if data_type.to_string().eq_ignore_ascii_case("vector") => {
+            *expr = call(ANY_VECTOR, vec![taken(value)]);
+        }
+        Expr::CompoundFieldAccess { root, access_chain } if matches!(**root, Expr::Nested(_)) => {
+            for step in access_chain {
+                if let ast::AccessExpr::Dot(member) = step
+                    && let Expr::Identifier(name) = member
+                {
+                    *member = Expr::value(Value::SingleQuotedString(name_of(name)));
+                }
+            }
+        }
         Expr::AtTimeZone { timestamp, time_zone } => {
             *expr = call(kernels::AT_TIME_ZONE.name, vec![taken(timestamp), taken(time_zone)]);
         }
@@ -248,4 +265,13 @@ fn with_list(expr: &mut Expr, copies: &mut Copies) -> Result<Option<Expr>> {
         (NotEq, value, list) => not_if(!is_any, call(kernels::MEMBER.name, vec![value, list])),
         (compare_op, value, list) => not_if(is_any, Expr::AllOp { left: value.into(), compare_op, right: list.into() }),
     }))
+}
+
+/// What is cast and to which type, if the cast does nothing but convert.
+pub(crate) fn plain_cast(expr: &Expr) -> Option<(&Expr, Type)> {
+    let Expr::Cast { kind: CastKind::Cast | CastKind::DoubleColon, expr: value, data_type, .. } = expr else {
+        return None;
+    };
+    let to = own_type(data_type).ok()??;
+    Type::max_chars(&data_type.to_string()).is_none().then_some((value, to))
 }

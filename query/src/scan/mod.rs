@@ -8,6 +8,7 @@ mod searched;
 mod source;
 mod veil;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ use quire_proto::Right;
 use quire_store::TableReader;
 use roaring::RoaringTreemap;
 
+pub(crate) use self::paths::{Keyed, unique_sets};
 use crate::Scope;
 use crate::errors::carried;
 use crate::govern::Sight;
@@ -35,16 +37,27 @@ use crate::when::When;
 #[derive(Clone)]
 pub(crate) struct TableScan {
     pub scope: Scope,
-    table: Arc<Table>,
-    fields: Vec<Field>,
-    schema: SchemaRef,
+    pub table: Arc<Table>,
+    pub layout: Arc<Layout>,
     when: When,
     /// Whose policies a row must pass.
-    commands: Vec<Right>,
+    commands: Cow<'static, [Right]>,
     /// The versions that a search has found, if no other can be in the result.
     pub chosen: Option<Arc<RoaringTreemap>>,
     /// The indexes and methods that searches have used.
     pub paths: BTreeSet<String>,
+}
+
+/// The fields that a scan shows.
+pub(crate) struct Layout {
+    pub fields: Vec<Field>,
+    schema: SchemaRef,
+}
+
+impl Layout {
+    fn of(fields: Vec<Field>) -> Arc<Self> {
+        Arc::new(Self { schema: Arc::new(Schema::new(Vec::from_iter(fields.iter().map(Field::arrow)))), fields })
+    }
 }
 
 /// The table's visible fields, then the hidden ones among `hidden`.
@@ -86,12 +99,16 @@ impl TableScan {
             field.not_null &=
                 field.not_null_since == 0 || (when == When::default() && field.not_null_since <= scope.now.0)
         });
-        let schema = Arc::new(Schema::new(fields.iter().map(Field::arrow).collect::<Vec<_>>()));
+        Self { commands: commands.into(), ..Self::with_layout(scope, table, Layout::of(fields), when) }
+    }
+
+    /// For a read that no plan is made for, and that so never relies on a field's being not NULL.
+    pub fn with_layout(scope: &Scope, table: &Arc<Table>, layout: Arc<Layout>, when: When) -> Self {
+        let commands = Cow::Borrowed(&[Right::Select][..]);
         Self {
             scope: scope.clone(),
             table: table.clone(),
-            fields,
-            schema,
+            layout,
             when,
             commands,
             chosen: None,
@@ -101,7 +118,7 @@ impl TableScan {
 
     /// Where the key's fields are among the columns, if no two rows can share them.
     pub fn unique_places(&self) -> Option<Vec<usize>> {
-        let places = self.table.key.iter().map(|id| self.fields.iter().position(|field| field.id == *id));
+        let places = self.table.key.iter().map(|id| self.layout.fields.iter().position(|field| field.id == *id));
         places.collect::<Option<_>>().filter(|_| self.when.is_point())
     }
 
@@ -122,7 +139,7 @@ impl TableScan {
                 && !filter.column_refs().iter().any(|column| is_cut(&column.name))
         };
         let condition = conjunction(filters.iter().filter(is_lasting).cloned())?;
-        let fields = fields_read(&condition, &self.fields);
+        let fields = fields_read(&condition, &self.layout.fields);
         let condition = Formula::over(&self.scope.engine, condition, &fields).ok()?;
         Some(Filter { permit: None, fields, condition: Some(condition) })
     }
@@ -144,7 +161,7 @@ impl fmt::Debug for TableScan {
 #[async_trait]
 impl TableProvider for TableScan {
     fn schema(&self) -> SchemaRef {
-        self.schema.clone()
+        self.layout.schema.clone()
     }
 
     fn table_type(&self) -> TableType {
@@ -164,8 +181,8 @@ impl TableProvider for TableScan {
         _: Option<usize>,
     ) -> Planned<Arc<dyn ExecutionPlan>> {
         let wanted = match projection {
-            Some(places) => places.iter().map(|place| self.fields[*place].clone()).collect(),
-            None => self.fields.as_slice().into(),
+            Some(places) => places.iter().map(|place| self.layout.fields[*place].clone()).collect(),
+            None => self.layout.fields.as_slice().into(),
         };
         Ok(DataSourceExec::from_data_source(self.source(session, wanted, filters).await.map_err(carried)?))
     }

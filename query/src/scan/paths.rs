@@ -1,13 +1,16 @@
 //! Picks the way to a scan's rows: those that a search chose, a key or a unique index, value indexes, or all rows.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use datafusion::catalog::Session;
 use datafusion::logical_expr::Expr;
+use futures::TryStreamExt;
 use quire_index::Keys;
-use quire_model::{Field, FieldId, Result, Window, internal};
+use quire_model::{Field, FieldId, Result, Table, Window, internal};
 use quire_store::{Allowed, Condition, TableReader};
+use roaring::RoaringTreemap;
 
 use super::pruning::{Bounds, Pruner};
 use super::source::{Piece, Source};
@@ -17,10 +20,61 @@ use crate::govern::Sight;
 use crate::reads::Filter;
 
 /// The values that the filters leave to the key, or to a unique index.
-struct Keyed {
-    path: String,
-    fields: Vec<Field>,
+pub(crate) struct Keyed<'a> {
+    index: Option<&'a String>,
+    fields: Cow<'a, [Field]>,
     keys: Keys,
+}
+
+impl<'a> Keyed<'a> {
+    /// `None` if the caller reads one of the fields through a mask.
+    pub fn new(
+        scan: &TableScan,
+        index: Option<&'a String>,
+        fields: impl Into<Cow<'a, [Field]>>,
+        keys: Keys,
+    ) -> Option<Self> {
+        let fields = fields.into();
+        (!fields.iter().any(|field| scan.scope.is_masked(&scan.table, field.id))).then_some(Self {
+            index,
+            fields,
+            keys,
+        })
+    }
+
+    fn path(&self) -> Cow<'static, str> {
+        self.index.map_or("key index".into(), |name| format!("unique index {name}").into())
+    }
+}
+
+/// The fields of the key, and then those of each unique index, with its name.
+pub(crate) fn unique_sets(table: &Table) -> impl Iterator<Item = (Option<&String>, Vec<Field>)> {
+    let unique =
+        table.indexes.iter().filter(|index| index.unique).map(|index| (Some(&index.name), FieldId::all(&index.fields)));
+    std::iter::once((None, table.key.clone()))
+        .chain(unique)
+        .map(|(name, ids)| (name, table.fields_with(&ids).cloned().collect()))
+}
+
+async fn with_ids(reader: &TableReader, ids: &RoaringTreemap, window: Window) -> Result<Vec<Allowed>> {
+    let mut found = Vec::new();
+    for part in reader.parts.iter().filter(|part| part.may_show(window)) {
+        found.extend(Some(reader.allowed_of(part, ids, window).await?).filter(|rows| rows.count() > 0));
+    }
+    Ok(found)
+}
+
+/// A few rows, as the caller sees them.
+async fn read_now(found: Vec<Allowed>, wanted: &Arc<[Field]>, sight: &Sight) -> Result<Vec<RecordBatch>> {
+    let (mut shown, inputs) =
+        (Vec::new(), if sight.permit.is_some() { sight.masks.inputs(wanted) } else { wanted.clone() });
+    for rows in found {
+        let mut batches = rows.read(inputs.clone()).await?;
+        while let Some(batch) = batches.try_next().await? {
+            shown.push(sight.masks.apply(wanted, batch)?);
+        }
+    }
+    Ok(shown)
 }
 
 /// The rows to read, and how `EXPLAIN` says that they were found.
@@ -32,19 +86,27 @@ struct Way {
 }
 
 impl TableScan {
-    fn keyed(&self, filters: &[Expr]) -> Option<Keyed> {
-        let unique = self
-            .table
-            .indexes
-            .iter()
-            .filter(|index| index.unique)
-            .map(|index| (Some(&index.name), FieldId::all(&index.fields)));
-        std::iter::once((None, self.table.key.clone())).chain(unique).find_map(|(name, ids)| {
-            let fields: Vec<_> = self.table.fields_with(&ids).cloned().collect();
-            let keys = keys::named_by(filters, &fields)
-                .filter(|_| !ids.iter().any(|id| self.scope.is_masked(&self.table, *id)))?;
-            Some(Keyed { path: name.map_or("key index".into(), |name| format!("unique index {name}")), fields, keys })
+    fn keyed(&self, filters: &[Expr]) -> Option<Keyed<'_>> {
+        unique_sets(&self.table).find_map(|(index, fields)| {
+            let keys = keys::named_by(filters, &fields)?;
+            Keyed::new(self, index, fields, keys)
         })
+    }
+
+    /// What a plan would read whose only filters are those that name the keys.
+    pub async fn read_by_key(&self, keyed: &Keyed<'_>, wanted: &Arc<[Field]>) -> Result<Vec<RecordBatch>> {
+        let (reader, window, sight) = self.open().await?;
+        if self.scope.is_in_transaction {
+            self.note_read(&[], Some(keyed), &sight);
+        }
+        self.scope.notes.used(&keyed.path());
+        read_now(reader.find(&keyed.fields, &keyed.keys.sorted(), window).await?, wanted, &sight).await
+    }
+
+    /// The versions that a search of this scan has found.
+    pub async fn read_by_ids(&self, ids: &RoaringTreemap, wanted: &Arc<[Field]>) -> Result<Vec<RecordBatch>> {
+        let (reader, window, sight) = self.open().await?;
+        read_now(with_ids(&reader, ids, window).await?, wanted, &sight).await
     }
 
     /// Notes what a later commit would have to change for the read to be stale.
@@ -94,12 +156,10 @@ impl TableScan {
         let (veil, paths) = (veil.transpose()?, self.paths.iter().cloned().collect());
         let mut way = Way { pieces: Vec::new(), bounds: Bounds::new(&wanted), paths, skipping: String::new() };
         if let Some(chosen) = &self.chosen {
-            for part in reader.parts.iter().filter(|part| part.may_show(window)) {
-                way.pieces.push(Piece::kept(reader.allowed_of(part, chosen, window).await?));
-            }
-        } else if let Some(Keyed { path, fields, keys }) = keyed {
-            way.paths.push(path);
-            let found = reader.find(&fields, &keys.sorted(), window).await?;
+            way.pieces.extend(with_ids(&reader, chosen, window).await?.into_iter().map(Piece::kept));
+        } else if let Some(keyed) = keyed {
+            way.paths.push(keyed.path().into());
+            let found = reader.find(&keyed.fields, &keyed.keys.sorted(), window).await?;
             way.pieces.extend(self.with_matches(filters, found, &mut way.paths).await?.into_iter().map(Piece::kept));
         } else {
             self.through_parts(session, &reader, window, filters, veil.as_ref(), &mut way).await?;
@@ -122,7 +182,7 @@ impl TableScan {
         way: &mut Way,
     ) -> Result<()> {
         let plain = veil.map_or(filters, |veil| &veil.filters);
-        let pruner = Pruner::new(session, plain, &self.schema, &self.fields);
+        let pruner = Pruner::new(session, plain, &self.layout.schema, &self.layout.fields);
         let lookup = lookup::of(&self.table, &Vec::from_iter(plain));
         // Under rules, it must not show which parts have their index yet.
         let exactly = lookup.as_ref().and(veil).and_then(|_| self.lasting(plain)).and_then(as_condition);

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::Schema;
 use datafusion::common::DFSchema;
 use datafusion::logical_expr::Expr;
 use quire_index::text::{Analyzer, Query};
@@ -11,7 +10,7 @@ use quire_model::{Field, Result, SystemField, Table, Type};
 use quire_proto::Index;
 use quire_store::{Allowed, Searched, Side};
 
-use super::TableScan;
+use super::{Layout, TableScan};
 use crate::plan::{Formula, fields_read, folded};
 use crate::reads::Filter;
 use crate::search::{Call, Kind, side_by_side};
@@ -37,11 +36,10 @@ impl TableScan {
 
     /// The scan with one more column, for the versions' ids, and a name for that which no other in the plan has.
     pub fn with_versions(&self, place: &[usize]) -> (Self, String) {
-        let name = format!("\u{1f}version {} of {place:?}", self.fields.len());
-        let fields = self.fields.iter().cloned().chain([Field { name: name.clone(), ..SystemField::Version.field() }]);
-        let fields: Vec<_> = fields.collect();
-        let schema = Arc::new(Schema::new(Vec::from_iter(fields.iter().map(Field::arrow))));
-        (Self { fields, schema, ..self.clone() }, name)
+        let name = format!("\u{1f}version {} of {place:?}", self.layout.fields.len());
+        let fields =
+            self.layout.fields.iter().cloned().chain([Field { name: name.clone(), ..SystemField::Version.field() }]);
+        (Self { layout: Layout::of(fields.collect()), ..self.clone() }, name)
     }
 
     /// An index holds stored values, so a caller who reads the field through a mask has none.
@@ -59,7 +57,7 @@ impl TableScan {
 
     /// The values of an expression over its columns, and any index that holds them.
     pub async fn searched(&self, value: &Expr, index: Option<&Index>, is_text: bool) -> Result<Arc<Searched>> {
-        let fields = fields_read(value, &self.fields);
+        let fields = fields_read(value, &self.layout.fields);
         let formula = Formula::over(&self.scope.engine, value.clone(), &fields)?;
         let masks = self.scope.sight(&self.table, &self.commands).await?.masks;
         let searched = Searched {

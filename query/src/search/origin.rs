@@ -12,7 +12,7 @@ use crate::scan::TableScan;
 /// Outputs that are built on each other can double an expression at each step.
 const MAX_NODES: usize = 2_000;
 
-pub(super) struct Origin {
+pub(crate) struct Origin {
     /// Over the scan's own columns.
     pub expr: Expr,
     pub scan: TableScan,

@@ -31,7 +31,7 @@ use crate::plan::{execute, folded};
 /// Of each of a hybrid search's two lists, unless the limit is higher.
 const FUSED_ROWS: usize = 100;
 const RANK_OFFSET: f64 = 60.0;
-const MAX_EFFORT: i64 = 1_000_000;
+const MAX_EFFORT: i64 = quire_model::limits::EFFORT as i64;
 
 /// What the `LIMIT` above a step asks for.
 #[derive(Clone, Copy)]
@@ -68,18 +68,18 @@ fn stands_alone(plan: &LogicalPlan) -> bool {
         && !plan.exists(|step| Ok(step.contains_outer_reference())).unwrap_or(true)
 }
 
+/// Of a search that does not say `APPROXIMATE`.
+pub(crate) fn precision(scope: &Scope) -> Precision {
+    if scope.settings.approximate { Precision::Approximate(scope.settings.effort) } else { Precision::Exact }
+}
+
 fn ids(hits: &[Hit<u64>]) -> RoaringTreemap {
     hits.iter().map(|hit| hit.id).collect()
 }
 
 impl Settler<'_> {
     fn unlimited(&self) -> Asked {
-        Asked {
-            is_direct: false,
-            rows: None,
-            limit: 0,
-            precision: if self.scope.settings.approximate { Precision::Approximate(None) } else { Precision::Exact },
-        }
+        Asked { is_direct: false, rows: None, limit: 0, precision: precision(self.scope) }
     }
 
     fn step(&mut self, plan: LogicalPlan, asked: Asked) -> BoxFuture<'_, Result<LogicalPlan>> {
@@ -167,7 +167,7 @@ impl Settler<'_> {
                 if effort.is_some_and(|effort| !(1..=MAX_EFFORT).contains(&effort)) {
                     refuse!(BadParameter, "EFFORT is from 1 to {MAX_EFFORT}");
                 }
-                precision = Precision::Approximate(effort.map(|effort| effort as usize));
+                precision = Precision::Approximate(effort.map(|effort| effort as usize).or(self.scope.settings.effort));
             }
         }
         let rows = numbers.into_iter().try_fold(0usize, |sum, number| sum.checked_add(number?.try_into().ok()?));
@@ -227,7 +227,7 @@ impl Settler<'_> {
             self.texts.insert(key.clone(), Texts::new(&origin.scan, &origin.expr, &call.analyzer, query).await?.into());
         }
         let texts = self.texts[&key].clone();
-        let mut paths = Vec::from_iter(texts.index.iter().map(|index| format!("text index {index} (BM25)")));
+        let mut paths = Vec::from_iter(texts.path());
         let informed = if call.kind == Kind::Score {
             call.knowing(Known::Texts(texts), arguments.into())
         } else {
@@ -292,10 +292,7 @@ impl Settler<'_> {
                 let passing = if takes_any.is_some() { None } else { self.passing(input, &origin).await? };
                 let hits = texts.best(passing, takes_any, wanted).await?;
                 // Rows with no term score 0, and fill the limit unless they fail the `WHERE`.
-                (
-                    (hits.len() >= count || takes_any.is_some()).then(|| ids(&hits)),
-                    texts.index.as_ref().map(|_| format!("with block-max top {count}")),
-                )
+                ((hits.len() >= count || takes_any.is_some()).then(|| ids(&hits)), texts.path_to_best(count))
             }
             (kind @ Kind::Distance(_), _, true) | (kind @ Kind::Product, _, false) => {
                 let metric = if let Kind::Distance(metric) = kind { metric } else { Metric::Dot };

@@ -47,7 +47,7 @@ async fn among(rows: Allowed, passing: Option<&RoaringTreemap>) -> Result<Allowe
 /// What all the rows that a caller sees of a table hold of one query.
 pub(crate) struct Texts {
     pub query: Arc<Query>,
-    pub index: Option<String>,
+    index: Option<String>,
     pieces: Vec<Arc<TextPiece>>,
     scorer: Arc<Scorer>,
 }
@@ -65,6 +65,15 @@ impl Texts {
         let (tallies, pieces): (Vec<_>, _) =
             side_by_side(scan.pieces(&searched).await?.into_iter().map(job).collect()).await?.into_iter().unzip();
         Ok(Self { query, index, pieces, scorer: tallies.iter().fold(Tally::default(), Tally::with).scorer().into() })
+    }
+
+    /// How the statistics were found, if by an index.
+    pub fn path(&self) -> Option<String> {
+        self.index.as_ref().map(|index| format!("text index {index} (BM25)"))
+    }
+
+    pub fn path_to_best(&self, count: usize) -> Option<String> {
+        self.index.as_ref().map(|_| format!("with block-max top {count}"))
     }
 
     pub fn scorer(&self) -> &Scorer {
@@ -93,14 +102,14 @@ impl Texts {
     }
 }
 
-pub(super) struct Nearest {
+pub(crate) struct Nearest {
     pub hits: Vec<Hit<u64>>,
     pub has_nulls: bool,
     /// The index and the method.
     pub path: Option<String>,
 }
 
-pub(super) async fn nearest(
+pub(crate) async fn nearest(
     scan: &TableScan,
     vectors: &Expr,
     metric: Metric,

@@ -85,12 +85,9 @@ pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
                     upserts: false,
                 }));
             }
-            Definition::Table {
-                name,
-                is_collection: kind == "collection",
-                parts: bracketed(parser, table_part)?,
-                if_not_exists,
-            }
+            let parts = bracketed(parser, table_part)?;
+            storage_options(parser)?;
+            Definition::Table { name, is_collection: kind == "collection", parts, if_not_exists }
         }
         "field" => {
             let (name, (), table) = (next_name(parser)?, expect(parser, "ON")?, on_table(parser)?);
@@ -133,10 +130,15 @@ fn index(parser: &mut Parser, is_unique: bool, if_not_exists: bool) -> Result<De
         Some(next_name(parser).and_then(|name| expect(parser, "ON").map(|()| name))?)
     };
     let table = on_table(parser)?;
-    if take(parser, "USING") && !take(parser, "btree") && !take(parser, "hash") {
-        refuse!(NotSupported, "index method {} is not supported yet", parser.peek_token());
-    }
-    let fields = if take(parser, "FIELDS") { list(parser, next_name)? } else { indexed_fields(parser)? };
+    let method = take(parser, "USING").then(|| next_name(parser)).transpose()?;
+    let (fields, of_method) = match method.as_deref() {
+        None if take(parser, "FIELDS") => (list(parser, next_name)?, IndexKind::Plain),
+        None | Some("btree" | "hash") => (indexed_fields(parser)?, IndexKind::Plain),
+        Some("bm25") => (indexed_fields(parser)?, IndexKind::Text),
+        Some("hnsw" | "ivfflat") => vector_field(parser)?,
+        Some(other) => refuse!(NotSupported, "index method {} is not supported; use btree, hnsw or bm25", shown(other)),
+    };
+    storage_options(parser)?;
     if let Some(word) = ["WHERE", "INCLUDE", "NULLS"].into_iter().find(|word| take(parser, word)) {
         refuse!(NotSupported, "an index with {word} is not supported yet");
     }
@@ -150,9 +152,30 @@ fn index(parser: &mut Parser, is_unique: bool, if_not_exists: bool) -> Result<De
             metric.ok_or_else(|| error!(Syntax, "syntax error: VECTOR is followed by cosine, euclidean or dot"))?,
         )
     } else {
-        IndexKind::Plain
+        of_method
     };
+    if of_method != IndexKind::Plain && kind != of_method {
+        refuse!(NotSupported, "a text or vector index cannot be unique");
+    }
     Ok(one_alteration(table, Alteration::AddIndex { name, fields, kind, if_not_exists }))
+}
+
+/// pgvector's `(field operator_class)`.
+fn vector_field(parser: &mut Parser) -> Result<(Vec<String>, IndexKind)> {
+    let mut metric = None;
+    let fields = bracketed(parser, |parser| {
+        let field = next_name(parser);
+        metric = search::OPERATOR_CLASSES.into_iter().find(|(name, _)| take(parser, name)).map(|(_, metric)| metric);
+        let classes = || search::OPERATOR_CLASSES.map(|(name, _)| name).join(", ");
+        metric.ok_or_else(|| error!(NotSupported, "a vector index takes a field, and one of {}", classes())).and(field)
+    })?;
+    Ok((fields, IndexKind::Vector(metric.unwrap_or(Metric::Euclidean))))
+}
+
+/// Such as `WITH (fillfactor = 90)`. They tune PostgreSQL's own storage, and are passed over.
+fn storage_options(parser: &mut Parser) -> Result<()> {
+    let option = |parser: &mut Parser| parser.parse_expr().refused();
+    if take(parser, "WITH") { bracketed(parser, option).map(|_| ()) } else { Ok(()) }
 }
 
 fn indexed_fields(parser: &mut Parser) -> Result<Vec<String>> {

@@ -3,12 +3,15 @@
 mod definitions;
 mod dialect;
 mod governance;
+mod qualifiers;
 mod search;
 mod secrets;
+mod settings;
 mod statements;
 mod times;
 mod tokens;
 mod transactions;
+mod wire;
 mod writes;
 
 use std::sync::Arc;
@@ -22,13 +25,14 @@ pub use governance::{Clause, Governing, Making, NewRule, RuleKind};
 use quire_index::vector::Metric;
 use quire_model::catalog::Level;
 use quire_model::names::shown;
-use quire_model::{Field, Result, limits, refuse};
-pub(crate) use search::OPERATORS;
+use quire_model::{CommitId, Field, Result, limits, refuse};
+pub(crate) use search::{OPERATOR_CLASSES, OPERATORS, operator_class};
 pub use secrets::without_secrets;
 pub use times::Span;
 pub(crate) use times::{Axis, clauses};
 pub use tokens::{Script, memory_to_parse, split};
 pub use transactions::{Control, Modes};
+pub use wire::{CopyFormat, CopyKind, Wire};
 
 use crate::errors::Refused;
 
@@ -64,14 +68,51 @@ pub enum Statement {
         node: String,
         adds: bool,
     },
-    /// Text with no statement in it.
+    /// What the commits after one, and through another, did to a table. Only a watch makes it.
+    Changes {
+        table: String,
+        after: CommitId,
+        through: CommitId,
+    },
+    /// Text with no statement in it, or with one that leaves Quire nothing to do.
     Empty,
+}
+
+impl Statement {
+    /// Whether it reads tables, as its rows are read.
+    pub fn is_query(&self) -> bool {
+        matches!(self, Self::Query(_) | Self::Explain { .. } | Self::Changes { .. })
+    }
+
+    /// Whether its result is more than a write's count.
+    pub fn returns_rows(&self) -> bool {
+        match self {
+            Self::Write(write) => write.returning.is_some(),
+            other => other.is_query() || matches!(other, Self::Show(_) | Self::Info(_) | Self::VerifyAudit),
+        }
+    }
+
+    /// Whether it changes what is stored or defined.
+    pub fn writes(&self) -> bool {
+        matches!(
+            self,
+            Self::Write(_) | Self::Fill(_) | Self::Define(_) | Self::Flush | Self::Compact | Self::ChangeNodes { .. }
+        )
+    }
+
+    pub fn changes_settings(&self) -> bool {
+        matches!(self, Self::Set { .. } | Self::ResetAll)
+            || matches!(self, Self::Query(select) if !select.sets.is_empty())
+    }
 }
 
 #[derive(Debug, Clone)]
 pub struct Select {
     pub query: Box<Query>,
     pub with_provenance: bool,
+    /// The arguments of its calls of `set_config`.
+    pub sets: Vec<[Expr; 3]>,
+    pub memo: Arc<crate::shortcut::Memo>,
 }
 
 #[derive(Debug, Clone)]
@@ -235,6 +276,9 @@ pub struct Parsed {
     pub as_of: Option<Arc<Span>>,
     /// In the order in which clients bind them, each as it was written: `$1`, or `name` for `$name`.
     pub parameters: Vec<String>,
+    /// Its first word, and for a definition the kind, in capitals: `VACUUM`, `DROP TABLE`.
+    pub verb: String,
+    pub wire: Option<Wire>,
 }
 
 /// Parses exactly one statement, which may end with a semicolon.
@@ -245,18 +289,25 @@ pub fn parse(text: &str) -> Result<Parsed> {
 fn parse_secrets_too(text: &str) -> Result<Parsed> {
     let (mut tokens, parameters) = tokens::read(text)?;
     let purpose = governance::take_purpose(&mut tokens)?;
-    let (statement, as_of) = statements::parse(text, tokens)?;
+    let (verb, (wire, rest)) = (statements::verb(&tokens), wire::take_wire(tokens)?);
+    let (statement, as_of) = match rest {
+        wire::Rest::Tokens(tokens) => statements::parse(text, tokens)?,
+        wire::Rest::Statement(statement) => (*statement, None),
+    };
+    if matches!(wire, Some(Wire::CopyOut(_) | Wire::Declare { .. })) && !matches!(statement, Statement::Query(_)) {
+        refuse!(NotSupported, "{verb} takes a query");
+    }
     if matches!(statement, Statement::Define(Definition::View { .. } | Definition::Govern(_))) && !parameters.is_empty()
     {
         refuse!(UnknownParameter, "a definition cannot hold a parameter");
     }
-    Ok(Parsed { text: text.into(), statement, purpose, as_of: as_of.map(Arc::new), parameters })
+    Ok(Parsed { text: text.into(), statement, purpose, as_of: as_of.map(Arc::new), parameters, verb, wire })
 }
 
 impl Parsed {
     /// A statement that a door has made of a call, with a text to know it by.
     pub fn of(text: String, statement: Statement) -> Self {
-        Self { text, statement, purpose: None, as_of: None, parameters: Vec::new() }
+        Self { text, statement, purpose: None, as_of: None, parameters: Vec::new(), verb: String::new(), wire: None }
     }
 }
 
@@ -279,6 +330,21 @@ pub(crate) fn stored_expression(text: &str) -> Result<Expr> {
 
 pub(crate) fn stored_query(text: &str) -> Result<Box<Query>> {
     parse_stored(text, |parser| parser.parse_query().refused())
+}
+
+pub(crate) fn stored_name(text: &str) -> Result<Vec<String>> {
+    parse_stored(text, |parser| Ok(name_parts(&parser.parse_object_name(false).refused()?)))
+}
+
+/// The parameter's place, if the expression is just one.
+pub(crate) fn parameter(expr: &Expr) -> Option<usize> {
+    match expr {
+        Expr::Nested(inner) => parameter(inner),
+        Expr::Value(literal) if let Value::Placeholder(name) = &literal.value => {
+            name[1..].parse::<usize>().ok()?.checked_sub(1)
+        }
+        _ => None,
+    }
 }
 
 /// The text for the catalog to keep. It is read back first, since the parser's printer does not always round-trip.

@@ -3,6 +3,7 @@
 use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, UnaryOperator};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use quire_index::vector::Metric;
 use quire_model::{Result, Type, refuse};
 
 use super::tokens::is_word;
@@ -17,6 +18,14 @@ pub(crate) const OPERATORS: [(&str, &str); 6] = [
     ("MATCHES ANY", "search::matches_any"),
     ("APPROXIMATE", "search::approximate"),
 ];
+
+/// pgvector's names for the metrics of an index.
+pub(crate) const OPERATOR_CLASSES: [(&str, Metric); 3] =
+    [("vector_l2_ops", Metric::Euclidean), ("vector_cosine_ops", Metric::Cosine), ("vector_ip_ops", Metric::Dot)];
+
+pub(crate) fn operator_class(metric: Metric) -> &'static str {
+    OPERATOR_CLASSES.iter().find(|(_, own)| *own == metric).map_or("", |(name, _)| name)
+}
 
 /// Makes one token of each distance operator and of each name such as `search::score`, which would parse as a cast.
 /// `APPROXIMATE` becomes an operator between the limit and the effort.

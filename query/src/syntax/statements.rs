@@ -1,7 +1,6 @@
 //! Picks the statement by its first words.
 
 use datafusion::sql::sqlparser::ast::{Query, SetExpr};
-use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use quire_model::names::{shown, suggestion};
@@ -9,8 +8,8 @@ use quire_model::{Code, Result, refuse};
 
 use super::tokens::{is_word, likely_fault};
 use super::{
-    Action, Control, Definition, OnConflict, Select, Source, Span, Statement, Write, definitions, expect, governance,
-    list, next_name, next_table, take, times, transactions, writes,
+    Action, Definition, OnConflict, Select, Source, Span, Statement, Write, bracketed, definitions, expect, governance,
+    list, next_name, next_table, settings, take, times, transactions, writes,
 };
 use crate::errors::Refused;
 
@@ -21,31 +20,21 @@ const VERBS: [&str; 27] = [
 ];
 
 /// The first words of SQL statements, and of Quire's own, that this build does not run.
-const OTHER_VERBS: [&str; 23] = [
-    "read",
-    "ack",
-    "nack",
-    "cancel",
-    "copy",
-    "vacuum",
-    "analyze",
-    "prepare",
-    "execute",
-    "deallocate",
-    "listen",
-    "unlisten",
-    "notify",
-    "merge",
-    "call",
-    "do",
-    "lock",
-    "comment",
-    "declare",
-    "fetch",
-    "close",
-    "refresh",
-    "table",
+const OTHER_VERBS: [&str; 15] = [
+    "read", "ack", "nack", "cancel", "prepare", "execute", "listen", "notify", "merge", "call", "do", "lock",
+    "comment", "refresh", "table",
 ];
+
+pub(super) fn verb(tokens: &[TokenWithSpan]) -> String {
+    let mut words = tokens.iter().take(5).map(|token| token.token.to_string().to_uppercase());
+    match words.next().unwrap_or_default().as_str() {
+        first @ ("CREATE" | "DEFINE" | "ALTER" | "DROP") => {
+            let kind = words.find(|word| !["OR", "REPLACE", "UNIQUE"].contains(&word.as_str()));
+            format!("{} {}", first.replace("DEFINE", "CREATE"), kind.unwrap_or_default())
+        }
+        first => first.into(),
+    }
+}
 
 pub(super) fn parse(text: &str, mut tokens: Vec<TokenWithSpan>) -> Result<(Statement, Option<Span>)> {
     let with_provenance = matches!(&tokens[..], [_, .., with, last] if is_word(&with.token, "with") && is_word(&last.token, "provenance"));
@@ -98,11 +87,16 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
     };
     match verb.as_str() {
         "select" | "with" | "values" | "from" | "insert" | "update" | "delete" => {
-            let query = parser.parse_query().refused()?;
+            let mut query = parser.parse_query().refused()?;
             return if is_write(&query) {
                 writes::write(*query, false)
             } else {
-                Ok(Statement::Query(Select { query, with_provenance }))
+                Ok(Statement::Query(Select {
+                    sets: settings::take_set_configs(&mut query),
+                    query,
+                    with_provenance,
+                    memo: Default::default(),
+                }))
             };
         }
         "upsert" => {
@@ -116,6 +110,7 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
     }
     Ok(match verb.as_str() {
         "truncate" => writes::truncate(parser)?,
+        "create" if take(parser, "EXTENSION") => extension(parser)?,
         "define" | "create" => definitions::define(text, parser)?,
         "alter" if take(parser, "CLUSTER") => {
             let adds = take(parser, "ADD") || expect(parser, "REMOVE").map(|()| false)?;
@@ -124,18 +119,23 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
         "alter" => Statement::Define(definitions::alter(parser)?),
         "drop" => Statement::Define(definitions::drop(parser)?),
         "explain" => explain(text, parser, with_provenance)?,
-        "set" if take(parser, "TRANSACTION") => Statement::Transaction(Control::Set(transactions::modes(parser)?)),
-        "set" => set(parser)?,
+        "set" => settings::set(parser)?,
         "reset" if take(parser, "ALL") => Statement::ResetAll,
-        "reset" => Statement::Set { name: setting(parser)?, value: None, is_local: false },
-        "discard" => expect(parser, "ALL").map(|()| Statement::ResetAll)?,
+        "reset" => Statement::Set { name: settings::name(parser)?, value: None, is_local: false },
+        "discard" if ["PLANS", "SEQUENCES", "TEMP", "TEMPORARY"].iter().any(|word| take(parser, word)) => {
+            Statement::Empty
+        }
+        "discard" => return parser.expected("ALL", parser.peek_token()).refused(),
+        "vacuum" | "analyze" | "analyse" => vacuum(parser)?,
+        "unlisten" if parser.consume_token(&Token::Mul) => Statement::Empty,
+        "unlisten" => next_name(parser).map(|_| Statement::Empty)?,
         "use" => match ["namespace", "database", "branch"].into_iter().find(|level| take(parser, level)) {
             Some(level) => Statement::Set { name: level.into(), value: Some(next_name(parser)?), is_local: false },
             None => return parser.expected("NAMESPACE, DATABASE or BRANCH", parser.peek_token()).refused(),
         },
         "show" if take(parser, "ALL") => Statement::Show(None),
         "show" if take(parser, "TABLES") => Statement::Info(None),
-        "show" => Statement::Show(Some(setting(parser)?)),
+        "show" => Statement::Show(Some(settings::name(parser)?)),
         "info" if take(parser, "FOR DATABASE") => Statement::Info(None),
         "info" if take(parser, "FOR TOPIC") || take(parser, "FOR KAFKA") => {
             refuse!(NotSupported, "streams are not supported yet")
@@ -160,6 +160,18 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
     })
 }
 
+/// What pgvector adds is always there.
+fn extension(parser: &mut Parser) -> Result<Statement> {
+    let (_, name) = (take(parser, "IF NOT EXISTS"), next_name(parser)?);
+    if name != "vector" {
+        refuse!(NotSupported, "extension {} is not supported; only vector is", shown(&name));
+    }
+    for optional in ["WITH", "SCHEMA public", "CASCADE"] {
+        take(parser, optional);
+    }
+    Ok(Statement::Empty)
+}
+
 fn is_write(query: &Query) -> bool {
     matches!(*query.body, SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_))
 }
@@ -178,36 +190,15 @@ fn explain(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<Sta
     }
 }
 
-fn setting(parser: &mut Parser) -> Result<String> {
-    let name = super::name_parts(&parser.parse_object_name(false).refused()?).join(".").to_lowercase();
-    if name.starts_with("datafusion.") {
-        refuse!(NotSupported, "DataFusion's own settings cannot be used");
-    }
-    Ok(name)
-}
-
-fn set(parser: &mut Parser) -> Result<Statement> {
-    let is_local = !take(parser, "SESSION") && take(parser, "LOCAL");
-    let name = setting(parser)?;
-    if !parser.consume_token(&Token::Eq) && !take(parser, "TO") {
-        if ["time", "characteristics", "role"].contains(&name.as_str()) {
-            refuse!(NotSupported, "SET {} is not supported yet", name.to_uppercase());
-        }
-        return parser.expected("= or TO", parser.peek_token()).refused();
-    }
-    let mut values = list(parser, |parser| {
-        let (sign, token) = (if parser.consume_token(&Token::Minus) { "-" } else { "" }, parser.next_token());
-        match &token.token {
-            Token::Word(word) if word.keyword == Keyword::DEFAULT => Ok(None),
-            Token::Word(word) => Ok(Some(super::name_of(&word.to_ident(token.span)))),
-            Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) | Token::Number(text, _) => {
-                Ok(Some(format!("{sign}{text}")))
-            }
-            _ => parser.expected("a value", token).refused(),
-        }
+/// It has nothing to do, but is read, so that a statement after a forgotten semicolon is not passed over.
+fn vacuum(parser: &mut Parser) -> Result<Statement> {
+    bracketed(parser, |parser| {
+        next_name(parser)?;
+        Ok((!matches!(parser.peek_token_ref().token, Token::Comma | Token::RParen)).then(|| parser.advance_token()))
     })?;
-    if values.len() > 1 {
-        refuse!(BadParameter, "setting {} takes one value", shown(&name));
+    while ["FULL", "FREEZE", "VERBOSE", "ANALYZE", "ANALYSE"].iter().any(|word| take(parser, word)) {}
+    if parser.peek_token_ref().token != Token::EOF {
+        list(parser, |parser| next_table(parser).and_then(|_| bracketed(parser, next_name)))?;
     }
-    Ok(Statement::Set { name, value: values.pop().flatten(), is_local })
+    Ok(Statement::Empty)
 }

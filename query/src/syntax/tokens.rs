@@ -29,7 +29,7 @@ pub(super) fn read(text: &str) -> Result<(Vec<TokenWithSpan>, Vec<String>)> {
     }
     check_depth(&tokens)?;
     let parameters = number_parameters(&mut tokens)?;
-    Ok((super::times::lift(super::search::join(tokens)?)?, parameters))
+    Ok((super::times::lift(super::search::join(super::qualifiers::dropped(tokens))?)?, parameters))
 }
 
 /// About how many bytes the text's tokens and trees take. Only a mark outside quotes can start another token.

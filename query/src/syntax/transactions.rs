@@ -2,6 +2,7 @@
 
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
+use quire_model::settings::ISOLATION_LEVELS;
 use quire_model::{Result, refuse};
 
 use super::{expect, next_name, take};
@@ -51,12 +52,11 @@ pub(super) fn control(verb: &str, parser: &mut Parser) -> Result<Control> {
 }
 
 pub(super) fn modes(parser: &mut Parser) -> Result<Modes> {
-    const LEVELS: [&str; 4] = ["SERIALIZABLE", "REPEATABLE READ", "READ COMMITTED", "READ UNCOMMITTED"];
     let mut modes = Modes::default();
     loop {
         if take(parser, "ISOLATION LEVEL") {
-            let Some(level) = LEVELS.iter().position(|level| take(parser, level)) else {
-                return parser.expected(&LEVELS.join(" or "), parser.peek_token()).refused();
+            let Some(level) = ISOLATION_LEVELS.iter().position(|level| take(parser, level)) else {
+                return parser.expected(&ISOLATION_LEVELS.join(" or "), parser.peek_token()).refused();
             };
             modes.is_serializable = Some(level == 0);
         } else if let Some(mode) = ["READ ONLY", "READ WRITE"].iter().position(|mode| take(parser, mode)) {

@@ -33,7 +33,6 @@ const NOT_BUILT: [&str; 3] = ["cache", "queries", "dead_letters"];
 /// Batches of a table's columns.
 type Columns = BoxStream<'static, Result<Vec<ArrayRef>>>;
 
-/// A table whose rows are gathered when it is read.
 struct Listing {
     fields: Vec<(&'static str, Type)>,
     rows: fn(Scope) -> Columns,
@@ -58,21 +57,41 @@ pub(crate) fn table(scope: &Scope, name: &str) -> Result<Arc<dyn TableProvider>>
             refuse!(UnknownTable, "table {} does not exist{hint}", shown(&format!("system.{name}")))
         }
     };
-    let whole_name = format!("system.{name}");
-    scope.notes.named(&whole_name);
+    scope.notes.named(&format!("system.{name}"));
     let Some(Listing { fields, rows }) = listing else {
         let when = When::of_statement(scope)?.without_valid_time();
         return Ok(Arc::new(TableScan::new(scope, &COMMITS, &BTreeSet::new(), when)));
     };
-    if name == "principals" { scope.require_root(&whole_name) } else { scope.require_admin(&whole_name) }?;
-    let schema = Arc::new(Schema::new(fields.iter().map(|(name, ty)| ty.arrow_field(name, true)).collect::<Vec<_>>()));
-    let listed = Arc::new(Listed { scope: scope.clone(), rows, schema: schema.clone() });
+    require(scope, name)?;
+    gathered(scope, Schema::new(Vec::from_iter(fields.iter().map(|(name, ty)| ty.arrow_field(name, true)))), rows)
+}
+
+fn require(scope: &Scope, name: &str) -> Result<()> {
+    match name {
+        "commits" => Ok(()),
+        "principals" => scope.require_root("system.principals"),
+        _ => scope.require_admin(&format!("system.{name}")),
+    }
+}
+
+pub(crate) fn may_read(scope: &Scope, name: &str) -> bool {
+    require(scope, name).is_ok()
+}
+
+/// A table whose rows are gathered each time that it is read.
+pub(crate) fn gathered(
+    scope: &Scope,
+    schema: Schema,
+    rows: impl Fn(Scope) -> Columns + Send + Sync + 'static,
+) -> Result<Arc<dyn TableProvider>> {
+    let schema = Arc::new(schema);
+    let listed = Arc::new(Listed { scope: scope.clone(), rows: Box::new(rows), schema: schema.clone() });
     Ok(Arc::new(StreamingTable::try_new(schema, vec![listed]).refused()?))
 }
 
 struct Listed {
     scope: Scope,
-    rows: fn(Scope) -> Columns,
+    rows: Box<dyn Fn(Scope) -> Columns + Send + Sync>,
     schema: SchemaRef,
 }
 
@@ -84,7 +103,7 @@ fn numbers(values: impl Iterator<Item = Option<u64>>) -> ArrayRef {
     Arc::new(values.map(|value| value.map(|value| value as i64)).collect::<Int64Array>())
 }
 
-fn once(columns: impl Future<Output = Result<Vec<ArrayRef>>> + Send + 'static) -> Columns {
+pub(crate) fn once(columns: impl Future<Output = Result<Vec<ArrayRef>>> + Send + 'static) -> Columns {
     futures::stream::once(columns).boxed()
 }
 

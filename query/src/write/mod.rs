@@ -4,6 +4,7 @@
 //! snapshot; rows that did not come from the table can be settled again on a later one, without being made again.
 
 mod builder;
+mod formulas;
 mod labels;
 mod repeats;
 mod replace;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 
 use arrow::array::{Int64Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
+pub(crate) use formulas::{check_formula, default_formula};
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::names::shown;
 use quire_model::settings::Durability;
@@ -23,7 +25,6 @@ use quire_model::{Field, FieldId, Period, Result, SystemField, Table, TableId, T
 use quire_proto::{CommitReply, CommitRequest, Right, Stamp};
 use quire_store::{Closing, OnOverlap, Staging};
 pub use repeats::{First, first_with, remember};
-pub(crate) use shape::{check_formula, default_formula};
 
 use self::builder::{Builder, Built, Rule};
 use self::replace::{Replacer, Target};
@@ -125,10 +126,15 @@ pub fn table_for(fill: &Fill, rows: &Rows) -> Result<Table> {
     Ok(table)
 }
 
+/// Checks the grants, and says what the load does about a key that is taken.
+pub fn check_fill(scope: &Scope, fill: &Fill, table: &Table) -> Result<OnConflict> {
+    let on_conflict = if fill.upserts { OnConflict::Replace } else { OnConflict::Refuse };
+    scope.require(&rights::of_insert(&on_conflict), table.id, &table.name).map(|()| on_conflict)
+}
+
 /// Prepares to write rows whose columns are named as the table's fields.
 pub async fn fill(scope: &Scope, fill: &Fill, table: &Arc<Table>, rows: Rows) -> Result<Prepared> {
-    let on_conflict = if fill.upserts { OnConflict::Replace } else { OnConflict::Refuse };
-    scope.require(&rights::of_insert(&on_conflict), table.id, &table.name)?;
+    let on_conflict = check_fill(scope, fill, table)?;
     let inputs = Input::all(table, rows.schema.fields().iter().map(|column| shown_name(column.name())))?;
     let key: Vec<_> = table.fields_with(&table.key).collect();
     let names: Vec<_> = key.iter().map(|field| field.name.as_str()).collect();

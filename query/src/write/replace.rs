@@ -10,7 +10,7 @@ use std::sync::Arc;
 use arrow::array::{AsArray, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, filter_record_batch, take_record_batch};
 use arrow::datatypes::Int64Type;
-use datafusion::sql::sqlparser::ast::{Expr, SelectItem, TableFactor, TableWithJoins};
+use datafusion::sql::sqlparser::ast::{Expr, SelectItem, TableWithJoins};
 use futures::{StreamExt, TryStreamExt};
 use quire_index::Keys;
 use quire_model::names::shown;
@@ -25,7 +25,7 @@ use super::shape::{Input, Shape};
 use super::values::is_default;
 use crate::Scope;
 use crate::govern::Masks;
-use crate::plan::{Planner, Slot, run, select, table_alias, target_schema};
+use crate::plan::{Planner, Slot, run, select, table_named, target_schema};
 use crate::syntax::{Assignments, identifier, name_of};
 
 const PERIOD: [SystemField; 2] = [SystemField::ValidFrom, SystemField::ValidTo];
@@ -106,19 +106,9 @@ async fn find(
     others: &[TableWithJoins],
     condition: Option<&Expr>,
 ) -> Result<Batches> {
-    let relation = TableFactor::Table {
-        name: vec![identifier(&target_schema(scope)), identifier(&table.name)].into(),
-        alias: Some(table_alias(alias)),
-        args: None,
-        with_hints: Vec::new(),
-        version: None,
-        with_ordinality: false,
-        partitions: Vec::new(),
-        json_path: None,
-        sample: None,
-        index_hints: Vec::new(),
-    };
-    let from = std::iter::once(TableWithJoins { relation, joins: Vec::new() }).chain(others.iter().cloned()).collect();
+    let from = std::iter::once(table_named(&[&target_schema(scope), &table.name], alias))
+        .chain(others.iter().cloned())
+        .collect();
     let items = numbered(head(scope, table, alias, alias), outputs)
         .into_iter()
         .map(|(name, expr)| SelectItem::ExprWithAlias { expr, alias: identifier(&name) });

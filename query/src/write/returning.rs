@@ -35,7 +35,7 @@ impl Returning {
         });
         let mut items: Vec<_> = expanded.collect();
         let hidden = hidden_fields(&mut items);
-        name_items(&mut items, false);
+        name_items(&mut items, |_| false);
         let outputs = items.into_iter().map(|item| match item {
             SelectItem::ExprWithAlias { expr, alias } => Ok((name_of(&alias), expr)),
             SelectItem::UnnamedExpr(Expr::Identifier(name)) => Ok((name_of(&name), Expr::Identifier(name))),

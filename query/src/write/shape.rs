@@ -10,24 +10,21 @@ use arrow::array::{
 };
 use arrow::compute::is_not_null;
 use arrow::compute::kernels::zip::zip;
-use arrow::datatypes::{DataType, Float64Type, Schema};
-use datafusion::common::DFSchema;
-use datafusion::logical_expr::ExprSchemable;
+use arrow::datatypes::Float64Type;
 use quire_model::convert::{convert, json, value_text};
 use quire_model::names::shown;
 use quire_model::settings::CLASSIFICATIONS;
-use quire_model::{Error, Field, FieldId, Result, SystemField, Table, Type, error, ipc, refuse};
+use quire_model::{Error, Field, FieldId, Result, SystemField, Table, Type, error, refuse};
 use quire_proto::{Check, ReserveRequest, Right};
 use quire_store::{Permit, key_text, periods_of, stored_batch};
 use serde_json::value::RawValue;
 
 use super::builder::columns_of;
+use super::formulas::{default_values, kept_check};
 use super::labels::{Heir, LABELS};
 use super::rights;
 use crate::Scope;
-use crate::errors::Refused;
-use crate::plan::{Formula, Planner, fields_read, row_schema};
-use crate::syntax::stored_expression;
+use crate::plan::Formula;
 
 /// What a column of the input is for.
 #[derive(Debug, Clone)]
@@ -62,7 +59,7 @@ pub(super) struct Shape<'a> {
     inputs: Vec<Input>,
     /// What is stored: the table's fields, then the system fields that a commit's stamp cannot supply.
     pub fields: Vec<Field>,
-    checks: Vec<(&'a Check, Formula)>,
+    checks: Vec<(&'a Check, Arc<Formula>)>,
     /// What every row must pass, unless the caller is an admin.
     permit: Option<Arc<Permit>>,
     /// An update keeps stored values, which only an admin is sure to be allowed to read in an error.
@@ -94,8 +91,7 @@ impl<'a> Shape<'a> {
             .cloned()
             .chain(SystemField::ALL.into_iter().filter(is_stored).map(SystemField::field))
             .collect();
-        let checks =
-            table.checks.iter().map(|check| Ok((check, check_formula(scope, &table.fields, &check.condition)?.0)));
+        let checks = table.checks.iter().map(|check| Ok((check, kept_check(scope, table, &check.condition)?)));
         let hides_values = !scope.is_admin && !commands.contains(&Right::Insert);
         Ok(Self {
             scope,
@@ -261,10 +257,7 @@ pub(super) async fn default(scope: &Scope, table: &Table, field: &Field, rows: u
         (Some(SystemField::Source), _) => text(&scope.settings.source),
         (Some(SystemField::Collector), _) => text(&scope.settings.collector),
         (Some(SystemField::Confidence), _) => Arc::new(Float64Array::from_value(scope.settings.confidence, rows)),
-        (_, Some(default)) => convert(
-            &default_formula(scope, default)?.0.evaluate(&ipc::batch(Arc::new(Schema::empty()), Vec::new(), rows)?)?,
-            &field.ty,
-        )?,
+        (_, Some(default)) => convert(&default_values(scope, default, rows)?, &field.ty)?,
         _ if field.is_generated_key() => new_ids(scope, rows),
         _ if field.serial => {
             let branch = scope.branch()?;
@@ -286,23 +279,4 @@ fn new_ids(scope: &Scope, rows: usize) -> ArrayRef {
     let (mut texts, mut buffer) = (StringViewBuilder::with_capacity(rows), [0; 32]);
     ids.iter().for_each(|id| texts.append_value(id.simple().encode_lower(&mut buffer)));
     Arc::new(texts.finish())
-}
-
-/// A default, and whether it can differ from row to row.
-pub(crate) fn default_formula(scope: &Scope, text: &str) -> Result<(Formula, bool)> {
-    let (planner, nothing) = (Planner::new(scope), DFSchema::empty());
-    let value = planner.expression(stored_expression(text)?, &nothing)?;
-    let is_volatile = value.is_volatile();
-    Ok((planner.formula(value, &nothing)?, is_volatile))
-}
-
-/// A check, over batches that start with these fields, and the fields that it reads.
-pub(crate) fn check_formula(scope: &Scope, fields: &[Field], text: &str) -> Result<(Formula, Vec<FieldId>)> {
-    let (planner, schema) = (Planner::new(scope), row_schema(None, fields)?);
-    let condition = planner.expression(stored_expression(text)?, &schema)?;
-    if condition.get_type(&schema).refused()? != DataType::Boolean {
-        refuse!(TypeMismatch, "the check {} is not true or false", shown(text));
-    }
-    let read = fields_read(&condition, fields).iter().map(|field| field.id).collect();
-    Ok((planner.formula(condition, &schema)?, read))
 }

@@ -1,5 +1,5 @@
-//! The rows of `INSERT … VALUES`. Each cell goes straight to its field's type, and literals and parameters are never
-//! planned. DataFusion would first force a column's cells into one type of its own choice.
+//! The rows of `INSERT … VALUES`. Each cell goes straight to its field's type, and literals and parameters, cast or
+//! not, are never planned. DataFusion would first force a column's cells into one type of its own choice.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -18,7 +18,8 @@ use quire_model::{Error, Result, Table, Type, error, ipc, refuse};
 use super::shape::{Input, default};
 use crate::Scope;
 use crate::errors::Refused;
-use crate::plan::{Planner, has_subquery, run};
+use crate::plan::{Planner, has_subquery, plain_cast, run, statement_value};
+use crate::syntax::parameter;
 
 pub(super) fn is_default(cell: &Expr) -> bool {
     matches!(cell, Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("default"))
@@ -77,12 +78,16 @@ async fn column(scope: &Scope, table: &Table, input: &Input, ty: &Type, mut cell
         pieces.push(match input {
             _ if !literals.is_empty() => text::column(literals.iter().map(Option::as_deref), ty)?,
             Input::Field(field) if is_default(cell) => default(scope, table, field, 1).await?,
-            Input::Field(_) => convert(&evaluate(scope, cell).await?.0, ty)?,
+            Input::Field(_) => convert(&evaluate(scope, cell, ty).await?.0, ty)?,
             Input::Undeclared(_) if is_default(cell) => arrow::array::new_null_array(&ty.arrow(), 1),
-            Input::Undeclared(_) => {
-                evaluate(scope, cell).await.and_then(|(value, is_json)| json::column(&value, is_json)).map(Arc::new)?
-            }
+            Input::Undeclared(_) => evaluate(scope, cell, ty)
+                .await
+                .and_then(|(value, is_json)| json::column(&value, is_json))
+                .map(Arc::new)?,
         });
+    }
+    if let [piece] = &pieces[..] {
+        return Ok(piece.clone());
     }
     Ok(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?)
 }
@@ -122,17 +127,28 @@ fn number(cell: &Expr, ty: &Type) -> Option<String> {
     reads.then(|| format!("{sign}{digits}"))
 }
 
-/// The parameter's place, if the cell is just one.
-fn parameter(cell: &Expr) -> Option<usize> {
-    let Expr::Value(literal) = cell else { return None };
-    let Value::Placeholder(name) = &literal.value else { return None };
-    name[1..].parse::<usize>().ok()?.checked_sub(1)
+/// As [`evaluate`], for a parameter, a cast of one, and a value of the statement's such as its time.
+fn unplanned(scope: &Scope, cell: &Expr, ty: &Type) -> Result<Option<(ArrayRef, bool)>> {
+    if let Expr::Function(_) = cell {
+        let value = statement_value(scope, &cell.to_string()).map(|value| value.to_array().refused());
+        return Ok(value.transpose()?.map(|value| (value, false)));
+    }
+    let (inner, cast) = plain_cast(cell).map_or((cell, None), |(inner, to)| (inner, Some(to)));
+    let Some((place, given)) = parameter(inner).zip(scope.parameters.as_ref()) else { return Ok(None) };
+    let (values, is_json) = (given.column(place), json::holds_json(given.schema_ref().field(place)));
+    Ok(match cast {
+        None => Some((values.clone(), is_json)),
+        Some(to) if is_json && to != Type::Json => None,
+        // A `vector` with no dimensions is told from a list only by the planner.
+        Some(Type::List(_)) if !matches!(ty, Type::List(_) | Type::Vector(_)) => None,
+        Some(to) => Some((convert(values, &to)?, to == Type::Json)),
+    })
 }
 
 /// The cell's value, and whether that is JSON.
-async fn evaluate(scope: &Scope, cell: &Expr) -> Result<(ArrayRef, bool)> {
-    if let Some((place, given)) = parameter(cell).zip(scope.parameters.as_ref()) {
-        return Ok((given.column(place).clone(), json::holds_json(given.schema_ref().field(place))));
+async fn evaluate(scope: &Scope, cell: &Expr, ty: &Type) -> Result<(ArrayRef, bool)> {
+    if let Some(value) = unplanned(scope, cell, ty)? {
+        return Ok(value);
     }
     let nothing = DFSchema::empty();
     let (plan, is_json) = {

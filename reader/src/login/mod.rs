@@ -10,6 +10,7 @@ use quire_model::catalog::ROOT;
 use quire_model::settings::Settings;
 use quire_model::threads::{CORES, blocking};
 use quire_model::{Error, Result, names, password};
+use quire_proto::Verifier;
 use tokio::sync::Semaphore;
 use tokio::time::sleep_until;
 
@@ -29,6 +30,12 @@ pub enum Proof {
         password: String,
     },
     Token(String),
+    /// The messages of a SCRAM exchange, and the client's proof over them.
+    Scram {
+        user: String,
+        messages: String,
+        proof: Vec<u8>,
+    },
     /// From a client certificate that the door has verified. `expires` is in seconds since 1970.
     Certificate {
         user: String,
@@ -60,7 +67,9 @@ impl Reader {
     pub async fn log_in(&self, proof: Proof, origin: Origin) -> Result<Connection> {
         self.lease.held().await?;
         let tried = match &proof {
-            Proof::Password { user, .. } | Proof::Certificate { user, .. } if !user.is_empty() && !is_token(user) => {
+            Proof::Password { user, .. } | Proof::Scram { user, .. } | Proof::Certificate { user, .. }
+                if !user.is_empty() && !is_token(user) =>
+            {
                 Some(user[..user.floor_char_boundary(MAX_NAME_BYTES)].to_owned())
             }
             _ => None,
@@ -70,13 +79,36 @@ impl Reader {
                 self.by_token(&password, &user, origin.address).await
             }
             Proof::Password { user, password } => {
-                self.by_password(user, password, (tried.clone(), origin.address)).await
+                let matches = move |verifier: Option<&Verifier>| password::matches(verifier, &password);
+                self.by_password(user, matches, (tried.clone(), origin.address)).await
+            }
+            Proof::Scram { user, messages, proof } => {
+                let matches = move |verifier: Option<&Verifier>| {
+                    password::is_proved(verifier.unwrap_or(&Verifier::default()), &messages, &proof)
+                };
+                self.by_password(user, matches, (tried.clone(), origin.address)).await
             }
             Proof::Token(token) => self.by_token(&token, "", origin.address).await,
             Proof::Certificate { user, expires } => Identity::of_user(&self.catalog(), &user, Some(expires)),
         };
         let identity = identity.map_err(|refusal| self.failed_login(tried, origin.door, refusal))?;
         Ok(self.connect(identity, origin.door, origin.client))
+    }
+
+    /// What a SCRAM exchange with this user is to go by. `None` if the user should be asked for a token, which
+    /// SCRAM cannot carry: there is an issuer, and no password by that name.
+    pub async fn challenge(&self, user: &str) -> Result<Option<Verifier>> {
+        let catalog = self.latest_catalog().await?;
+        let verifier = |name| catalog.principals.user(name).and_then(|user| user.stored.password.clone());
+        let decoy = || password::decoy(&verifier(ROOT).unwrap_or_default().server_key, user);
+        Ok(verifier(user).or_else(|| self.logins.issuer.is_none().then(decoy)))
+    }
+
+    /// Gives a new connection the settings that it has asked for, if it may have them.
+    pub async fn start_with(&self, connection: Connection, settings: &[(String, String)]) -> Result<Connection> {
+        let scope = self.catalog_scope(&connection, settings).await?;
+        scope.branch().map_err(|refusal| self.refuse(&connection, "", settings, refusal))?;
+        Ok(connection.with_defaults(scope.settings))
     }
 
     /// A connection with no login, for the process that owns the data folder.
@@ -98,7 +130,12 @@ impl Reader {
         self.login_trail(name, door).refused(refusal)
     }
 
-    async fn by_password(&self, user: String, password: String, guesser: throttle::Guesser) -> Result<Identity> {
+    async fn by_password(
+        &self,
+        user: String,
+        matches: impl FnOnce(Option<&Verifier>) -> bool + Send + 'static,
+        guesser: throttle::Guesser,
+    ) -> Result<Identity> {
         let Logins { throttle, checking, .. } = &self.logins;
         let mut _checking = checking.acquire().await;
         if let Some(turn) = throttle.turn(&guesser)? {
@@ -109,11 +146,7 @@ impl Reader {
         let catalog = self.catalog();
         let check = move || {
             let verifier = catalog.principals.user(&user).and_then(|user| user.stored.password.as_ref());
-            if password::matches(verifier, &password) {
-                Identity::of_user(&catalog, &user, None)
-            } else {
-                Err(wrong_login())
-            }
+            if matches(verifier) { Identity::of_user(&catalog, &user, None) } else { Err(wrong_login()) }
         };
         let identity = blocking(check).await;
         match identity {

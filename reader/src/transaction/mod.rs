@@ -11,7 +11,7 @@ use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use quire_model::{Code, Error, Result, error, refuse};
 use quire_query::Rows;
-use quire_query::syntax::{Control, Statement};
+use quire_query::syntax::{Control, Modes, Statement};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
@@ -49,6 +49,11 @@ impl Drop for Running<'_> {
 impl Transaction {
     pub fn check(&self) -> Result<()> {
         self.failure.lock().clone().map_or(Ok(()), Err)
+    }
+
+    /// For a caller that has no statement running.
+    pub fn savepoints(&self) -> usize {
+        self.work.try_lock().map_or(0, |work| work.savepoints())
     }
 
     pub fn fail(&self) {
@@ -100,6 +105,11 @@ impl Call<'_> {
                 if state.transaction.is_some() {
                     refuse!(InTransaction, "a connection has one transaction at a time");
                 }
+                let usual = self.settings.default_modes;
+                work.set_modes(Modes {
+                    is_serializable: Some(usual.is_serializable),
+                    is_read_only: Some(usual.is_read_only),
+                })?;
                 work.set_modes(*modes)?;
                 let (before, (failure, deadline)) = (state.settings.clone(), Default::default());
                 let transaction = Arc::new(Transaction { before, work: work.into(), failure, deadline });
@@ -167,8 +177,7 @@ impl Call<'_> {
                 *transaction.failure.lock() = None;
             }
             (_, Err(failure)) => return Err(failure),
-            (Control::Begin(_), _) => {}
-            (Control::Set(modes), _) => work.set_modes(*modes)?,
+            (Control::Begin(modes) | Control::Set(modes), _) => work.set_modes(*modes)?,
             (Control::Savepoint(name), _) => work.save(name, settings())?,
             (Control::Release(name), _) => work.release(name)?,
         }

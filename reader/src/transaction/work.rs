@@ -7,7 +7,7 @@ use prost::Message;
 use quire_model::access::Access;
 use quire_model::catalog::{Catalog, MAIN};
 use quire_model::names::{shown, suggestion};
-use quire_model::{Result, TableId, error, refuse};
+use quire_model::{Result, TableId, error, refuse, settings};
 use quire_proto::{Change, CommitRequest, Footprint};
 use quire_query::define;
 use quire_query::syntax::{Definition, Fill, IfExists, Modes, Statement, Write};
@@ -118,6 +118,10 @@ impl Work {
         })
     }
 
+    pub fn savepoints(&self) -> usize {
+        self.savepoints.len()
+    }
+
     pub fn release(&mut self, name: &str) -> Result<()> {
         self.savepoint(name).map(|place| self.savepoints.truncate(place))
     }
@@ -225,11 +229,18 @@ impl Call<'_> {
     }
 
     pub(super) async fn run_with(&self, work: &mut Work, rows: Option<Rows>) -> Result<Outcome> {
+        let modes = settings::Modes { is_serializable: !work.ignores_reads, is_read_only: work.is_read_only };
+        let mut call = self.clone();
+        if call.settings.modes() != modes {
+            Arc::make_mut(&mut call.settings).modes = Some(modes);
+        }
+        call.check_writable()?;
+        call.run_step(work, rows).await
+    }
+
+    async fn run_step(&self, work: &mut Work, rows: Option<Rows>) -> Result<Outcome> {
         match &self.parsed.statement {
-            Statement::Write(_) | Statement::Fill(_) | Statement::Define(_) if work.is_read_only => {
-                refuse!(ReadOnly, "the transaction is READ ONLY")
-            }
-            Statement::Query(_) | Statement::Explain { .. } => self.read(self.scope_in(work).await?).await,
+            query if query.is_query() => self.read(self.scope_in(work).await?).await,
             Statement::Write(write) => self.write_in(work, write).await,
             Statement::Fill(fill) => self.fill_in(work, fill, rows).await,
             Statement::Define(definition) => self.define_in(work, definition).await.map(|()| Outcome::of(Rows::none())),
@@ -277,7 +288,7 @@ impl Call<'_> {
         let (rows, request, staging) = prepared.defer(settled)?;
         let count = Some(request.count);
         work.add(scope, request, staging)?;
-        Ok(Outcome { rows, count, access_path: scope.notes.access_path() })
+        Ok(Outcome { count, access_path: scope.notes.access_path(), ..Outcome::of(rows) })
     }
 
     /// A new table is defined at once, like any other, and its rows come with the commit.

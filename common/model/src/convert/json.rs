@@ -2,10 +2,10 @@
 
 use arrow::array::{Array, ArrayRef, AsArray, StringViewArray, StringViewBuilder};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field};
+use arrow::datatypes::{DataType, Field, Float32Type};
 use serde_json::value::RawValue;
 
-use super::Written;
+use super::{Written, write_vector};
 use crate::{Result, Type, limits};
 
 /// The text, if it is one JSON value within the nesting limit.
@@ -46,6 +46,12 @@ pub fn column(array: &ArrayRef, is_json: bool) -> Result<StringViewArray> {
     match array.data_type() {
         DataType::Dictionary(_, values) => column(&cast(array, values)?, is_json),
         text if is_json && super::is_text(text) => Ok(cast(array, &DataType::Utf8View)?.as_string_view().clone()),
+        DataType::FixedSizeList(item, _) if *item.data_type() == DataType::Float32 && is_finite(array) => {
+            nested(array, |row, out| {
+                let _ = write_vector(out, array.as_fixed_size_list().value(row).as_primitive::<Float32Type>().values());
+                Ok(())
+            })
+        }
         DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
             column(&cast(array, &DataType::List(item.clone()))?, is_json)
         }
@@ -95,6 +101,11 @@ pub fn object(out: &mut String, members: &[(String, StringViewArray)], row: usiz
     let pairs =
         present.map(|(name, values)| (Some(&**name), if values.is_valid(row) { values.value(row) } else { "null" }));
     enclose(out, '{', pairs, '}');
+}
+
+fn is_finite(vectors: &ArrayRef) -> bool {
+    let values = vectors.as_fixed_size_list().values().as_primitive::<Float32Type>();
+    values.null_count() == 0 && values.values().iter().all(|value| value.is_finite())
 }
 
 fn nested(array: &ArrayRef, mut write: impl FnMut(usize, &mut String) -> Result<()>) -> Result<StringViewArray> {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array, ListArray, StringViewBuilder};
+use arrow::array::{
+    Array, ArrayRef, AsArray, FixedSizeListArray, Float32Array, ListArray, StringViewBuilder, new_empty_array,
+};
 use arrow::buffer::OffsetBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Float32Type, Float64Type};
@@ -27,7 +29,13 @@ pub(super) fn convert(array: &ArrayRef, to: &Type) -> Result<ArrayRef> {
     match to {
         Type::List(element) => {
             let DataType::List(item) = to.arrow() else { unreachable!("a list type is an Arrow list") };
-            let items = cast(&super::convert(&items, element).map_err(at_list)?, item.data_type())?;
+            // An empty list is one of any type.
+            let items = if items.is_empty() {
+                new_empty_array(item.data_type())
+            } else {
+                super::convert(&items, element).map_err(at_list)?
+            };
+            let items = cast(&items, item.data_type())?;
             Ok(Arc::new(ListArray::try_new(item, offsets, items, list.nulls().cloned())?))
         }
         Type::Vector(dimensions) => {

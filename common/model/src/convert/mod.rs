@@ -14,7 +14,7 @@ use arrow::compute::{cast, max, min};
 use arrow::datatypes::{
     ArrowPrimitiveType, DataType, Date32Type, Decimal128Type, Float64Type, TimeUnit, TimestampMicrosecondType,
 };
-pub use written::{Written, value_text};
+pub use written::{Written, value_text, write_float, write_vector};
 
 use crate::names::shown;
 use crate::{Code, Error, Result, Type, error, limits, refuse};

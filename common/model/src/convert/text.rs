@@ -145,6 +145,19 @@ pub fn decimal(text: &str, scale: i8) -> Option<i128> {
     Some(if negative { -value } else { value })
 }
 
+/// The narrowest decimal type for these numbers. Digits after the point give way if there are more than 38 in all.
+pub fn narrowest_decimal<'a>(numbers: impl IntoIterator<Item = &'a str>) -> Type {
+    let (mut before, mut after) = (0, 0);
+    for number in numbers.into_iter().map(|number| number.trim().trim_start_matches(['-', '+'])) {
+        let (digits, exponent) = number.split_once(['e', 'E']).unwrap_or((number, "0"));
+        let ((whole, fraction), exponent) =
+            (digits.split_once('.').unwrap_or((digits, "")), exponent.parse().unwrap_or(0i16));
+        before = before.max(whole.trim_start_matches('0').len() as i64 + i64::from(exponent));
+        after = after.max(fraction.len() as i64 - i64::from(exponent));
+    }
+    Type::Decimal { precision: (before + after).clamp(1, 38) as u8, scale: after.min(38 - before.min(38)) as i8 }
+}
+
 /// Days since 1970. As in PostgreSQL, a time after the date is dropped.
 #[inline]
 pub fn date(text: &str) -> Option<i32> {
@@ -178,6 +191,8 @@ pub fn leading_number(text: &str, digits: Range<usize>) -> Option<(u32, &str)> {
 pub struct Instant {
     /// Since 1970, UTC.
     pub micros: i64,
+    /// What the clock showed, whatever its zone.
+    pub local_micros: i64,
     pub has_time: bool,
     pub has_zone: bool,
 }
@@ -192,9 +207,11 @@ pub fn instant(text: &str) -> Option<Instant> {
 pub fn instant_on(days: i32, after_date: &str) -> Option<Instant> {
     let midnight = i64::from(days) * MICROS_PER_DAY;
     if after_date.is_empty() {
-        return Some(Instant { micros: midnight, has_time: false, has_zone: false });
+        return Some(Instant { micros: midnight, local_micros: midnight, has_time: false, has_zone: false });
     }
-    let (time, zone) = leading_time(after_date.strip_prefix(['T', 't', ' ', ','])?.trim_ascii_start())?;
+    let after_date = after_date.strip_prefix(['T', 't', ' ', ','])?.trim_ascii_start();
+    // JDBC writes a date with an offset, and no time between.
+    let (time, zone) = if after_date.starts_with(['+', '-']) { (0, after_date) } else { leading_time(after_date)? };
     let local = midnight + time;
     let offset_seconds = match zone {
         "" | "Z" | "z" => 0,
@@ -204,7 +221,12 @@ pub fn instant_on(days: i32, after_date: &str) -> Option<Instant> {
         }
     };
     let micros = local - i64::from(offset_seconds) * 1_000_000;
-    MICROS.contains(&micros).then_some(Instant { micros, has_time: true, has_zone: !zone.is_empty() })
+    MICROS.contains(&micros).then_some(Instant {
+        micros,
+        local_micros: local,
+        has_time: true,
+        has_zone: !zone.is_empty(),
+    })
 }
 
 /// Microseconds since midnight, and what follows.

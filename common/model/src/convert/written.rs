@@ -1,5 +1,7 @@
 //! Values as text, in a form that reads back as the same value.
 
+use std::fmt::{self, Write};
+
 use arrow::array::{Array, ArrayRef, StringViewArray, StringViewBuilder};
 use arrow::buffer::NullBuffer;
 use arrow::datatypes::DataType;
@@ -48,6 +50,30 @@ impl<'a> Written<'a> {
         }
         Ok(values.finish())
     }
+}
+
+/// The shortest digits that read back as the value, laid out as PostgreSQL does.
+pub fn write_float<F: Copy + Into<f64> + fmt::Display + fmt::LowerExp>(out: &mut impl Write, value: F) -> fmt::Result {
+    let wide: f64 = value.into();
+    let plain_below = if size_of::<F>() == size_of::<f32>() { 1e6 } else { 1e15 };
+    if wide.is_infinite() {
+        out.write_str(if wide < 0.0 { "-Infinity" } else { "Infinity" })
+    } else if wide.is_nan() || wide == 0.0 || (1e-4..plain_below).contains(&wide.abs()) {
+        write!(out, "{value}")
+    } else {
+        let text = format!("{value:e}");
+        let (digits, exponent) = text.split_once('e').unwrap_or((&text, "0"));
+        write!(out, "{digits}e{:+03}", exponent.parse().unwrap_or(0))
+    }
+}
+
+/// As pgvector writes it, which is JSON too.
+pub fn write_vector(out: &mut impl Write, values: &[f32]) -> fmt::Result {
+    out.write_char('[')?;
+    for (place, value) in values.iter().enumerate() {
+        out.write_str(if place > 0 { "," } else { "" }).and_then(|()| write_float(out, *value))?;
+    }
+    out.write_char(']')
 }
 
 /// One value, for a message.

@@ -1,13 +1,17 @@
 //! What `SET`, `USE` and the `x-quire-*` headers change.
 
+pub mod postgres;
+
+use std::collections::BTreeMap;
 use std::time::Duration;
 
+use self::postgres::Setting;
 use crate::catalog::{DEFAULT, MAIN};
 use crate::convert::text;
 use crate::names::{shown, suggestion};
 use crate::{CommitId, Error, Moment, Result, Timestamp, error, limits, refuse};
 
-pub const NAMES: [&str; 17] = [
+pub const NAMES: [&str; 20] = [
     "namespace",
     "database",
     "branch",
@@ -25,6 +29,9 @@ pub const NAMES: [&str; 17] = [
     "idle_in_transaction_session_timeout",
     "result_cache",
     "approximate",
+    "hnsw.ef_search",
+    "default_transaction_isolation",
+    "default_transaction_read_only",
 ];
 
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 1 << 10;
@@ -69,7 +76,25 @@ pub struct Settings {
     pub result_cache: bool,
     /// Whether every search for nearest neighbours is as if it said `APPROXIMATE`.
     pub approximate: bool,
+    /// The `EFFORT` of an approximate search that names none.
+    pub effort: Option<usize>,
+    /// For a transaction that names none, and for a statement that is in none.
+    pub default_modes: Modes,
+    /// Those of the open transaction.
+    pub modes: Option<Modes>,
+    /// The values given to those of [`postgres::SETTINGS`] that take any.
+    pub kept: BTreeMap<&'static str, String>,
 }
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Modes {
+    /// If not, it has snapshot isolation.
+    pub is_serializable: bool,
+    pub is_read_only: bool,
+}
+
+/// From the strongest on.
+pub const ISOLATION_LEVELS: [&str; 4] = ["serializable", "repeatable read", "read committed", "read uncommitted"];
 
 impl Default for Settings {
     fn default() -> Self {
@@ -89,6 +114,10 @@ impl Default for Settings {
             idle_timeout: Some(Duration::from_secs(300)),
             result_cache: true,
             approximate: false,
+            effort: None,
+            default_modes: Modes { is_serializable: true, is_read_only: false },
+            modes: None,
+            kept: BTreeMap::new(),
         }
     }
 }
@@ -148,7 +177,25 @@ impl Settings {
                 self.result_cache = text::boolean(value).ok_or_else(|| wanted("on or off"))?;
             }
             "approximate" => self.approximate = text::boolean(value).ok_or_else(|| wanted("on or off"))?,
-            _ => return Err(unknown(name)),
+            "hnsw.ef_search" if value.is_empty() => self.effort = None,
+            "hnsw.ef_search" => {
+                let effort = value.parse().ok().filter(|effort| (1..=limits::EFFORT).contains(effort));
+                self.effort = Some(effort.ok_or_else(|| wanted(&format!("a number from 1 to {}", limits::EFFORT)))?);
+            }
+            "default_transaction_isolation" => {
+                let level = ISOLATION_LEVELS.iter().position(|level| *level == word);
+                self.default_modes.is_serializable = level.ok_or_else(|| wanted(&ISOLATION_LEVELS.join(" or ")))? == 0;
+            }
+            "default_transaction_read_only" => {
+                self.default_modes.is_read_only = text::boolean(value).ok_or_else(|| wanted("on or off"))?;
+            }
+            "transaction_isolation" | "transaction_read_only" => {
+                refuse!(FixedSetting, "{name} is changed by SET TRANSACTION, or by setting default_{name}")
+            }
+            _ => {
+                let setting = Setting::named(name).ok_or_else(|| unknown(name))?;
+                self.kept.extend(setting.keeps(value)?.then(|| (setting.name, value.into())));
+            }
         }
         Ok(())
     }
@@ -157,6 +204,8 @@ impl Settings {
     pub fn get(&self, name: &str) -> Result<String> {
         let duration =
             |limit: Option<Duration>| limit.map_or("0".into(), |limit| humantime::format_duration(limit).to_string());
+        let switch = |is_on: bool| if is_on { "on" } else { "off" }.into();
+        let level = |modes: Modes| ISOLATION_LEVELS[usize::from(!modes.is_serializable)].into();
         Ok(match name {
             "namespace" => self.location.namespace.clone(),
             "database" => self.location.database.clone(),
@@ -177,10 +226,23 @@ impl Settings {
             "idempotency_key" => self.idempotency_key.clone().unwrap_or_default(),
             "statement_timeout" => duration(self.statement_timeout),
             "idle_in_transaction_session_timeout" => duration(self.idle_timeout),
-            "approximate" => if self.approximate { "on" } else { "off" }.into(),
-            "result_cache" => if self.result_cache { "on" } else { "off" }.into(),
-            _ => return Err(unknown(name)),
+            "approximate" => switch(self.approximate),
+            "result_cache" => switch(self.result_cache),
+            "hnsw.ef_search" => self.effort.map(|effort| effort.to_string()).unwrap_or_default(),
+            "default_transaction_isolation" => level(self.default_modes),
+            "default_transaction_read_only" => switch(self.default_modes.is_read_only),
+            "transaction_isolation" => level(self.modes()),
+            "transaction_read_only" => switch(self.modes().is_read_only),
+            _ => {
+                let setting = Setting::named(name).ok_or_else(|| unknown(name))?;
+                self.kept.get(setting.name).map_or(setting.default, String::as_str).into()
+            }
         })
+    }
+
+    /// Those in force.
+    pub fn modes(&self) -> Modes {
+        self.modes.unwrap_or(self.default_modes)
     }
 
     /// Sets several values, the widest place first, since choosing a namespace or database resets what lies in it.

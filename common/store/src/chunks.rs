@@ -1,0 +1,84 @@
+//! A few rows of a segment, from runs of its columns that are kept decoded. Parquet decodes a page for each value.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::{concat_batches, interleave, take_record_batch};
+use futures::TryStreamExt;
+use futures::future::try_join_all;
+use quire_model::{FieldId, Result, error, ipc};
+use quire_proto::File;
+use roaring::RoaringBitmap;
+
+use crate::{Files, Footer};
+
+const CHUNK_BYTES: usize = 64 << 10;
+const CHUNK_ROWS: usize = 4096;
+/// A read of more values than this could push many chunks out of the cache, and is streamed.
+const FEW_VALUES: u64 = 1024;
+
+pub(crate) fn are_few(positions: &RoaringBitmap, fields: usize) -> bool {
+    positions.len() * fields.max(1) as u64 <= FEW_VALUES
+}
+
+pub(crate) fn chunk_rows(value_bytes: usize) -> u32 {
+    (CHUNK_BYTES / value_bytes.max(1)).clamp(1, CHUNK_ROWS) as u32
+}
+
+impl Footer {
+    /// The columns with these ids, in that order.
+    pub(crate) async fn few_rows(
+        &self,
+        files: &Files,
+        file: &Arc<File>,
+        ids: &[FieldId],
+        positions: &RoaringBitmap,
+    ) -> Result<Vec<ArrayRef>> {
+        let held = |id: &FieldId| {
+            let (rows, position) = (self.chunk_rows(*id), positions.min().filter(|_| positions.len() == 1)?);
+            Some(files.cache.chunk((self.serial, id.0, position / rows))?.slice((position % rows) as usize, 1))
+        };
+        match ids.iter().map(held).collect() {
+            Some(columns) => Ok(columns),
+            None => Box::pin(try_join_all(ids.iter().map(|id| self.few_values(files, file, *id, positions)))).await,
+        }
+    }
+
+    async fn few_values(
+        &self,
+        files: &Files,
+        file: &Arc<File>,
+        id: FieldId,
+        positions: &RoaringBitmap,
+    ) -> Result<ArrayRef> {
+        let (rows, end) = (self.chunk_rows(id), self.groups.last().map_or(0, |last| last.end));
+        let span = |number: u32| number * rows..end.min((number + 1) * rows);
+        let numbers = positions.iter().map(|position| position / rows);
+        let mut chunks: BTreeMap<_, _> =
+            numbers.map(|number| (number, files.cache.chunk((self.serial, id.0, number)))).collect();
+        let mut missing = RoaringBitmap::new();
+        chunks
+            .iter()
+            .filter(|(_, chunk)| chunk.is_none())
+            .for_each(|(number, _)| _ = missing.insert_range(span(*number)));
+        if !missing.is_empty() {
+            let read: Vec<RecordBatch> = self.rows(files, file, &[id], &missing)?.try_collect().await?;
+            let lacking = || error!(Damaged, "{} is damaged: it has fewer rows than its footer says", file.path);
+            let read = concat_batches(read.first().ok_or_else(lacking)?.schema_ref(), &read)?;
+            let (read, mut first) = ((read.num_rows() as u64 == missing.len()).then_some(read).ok_or_else(lacking)?, 0);
+            for (number, slot) in chunks.iter_mut().filter(|(_, chunk)| chunk.is_none()) {
+                let last = first + span(*number).len() as u32;
+                // A copy, so that evicting this chunk frees it whatever happens to the others.
+                let chunk = ipc::compacted(&take_record_batch(&read, &UInt32Array::from_iter_values(first..last))?)?;
+                files.cache.hold_chunk((self.serial, id.0, *number), slot.insert(chunk.column(0).clone()).clone());
+                first = last;
+            }
+        }
+        let numbers = Vec::from_iter(chunks.keys().copied());
+        let place =
+            |position: u32| (numbers.partition_point(|number| *number < position / rows), (position % rows) as usize);
+        let chunks = Vec::from_iter(chunks.values().flatten().map(|chunk| chunk.as_ref() as &dyn Array));
+        Ok(interleave(&chunks, &Vec::from_iter(positions.iter().map(place)))?)
+    }
+}

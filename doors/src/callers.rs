@@ -1,0 +1,135 @@
+//! Who makes a call over HTTP or gRPC, and the statements of a call that logs in by itself.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{Field, Schema, SchemaRef};
+use axum::http::header::{AUTHORIZATION, USER_AGENT};
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, HeaderName};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use quire_model::names::quoted;
+use quire_model::{Error, Result, Table, error};
+use quire_reader::syntax::{Fill, Parsed, Statement};
+use quire_reader::{Connection, Origin, Outcome, Proof, Reader, Request, Rows};
+
+use crate::port::Peer;
+
+/// Its connection ends with the call.
+pub(crate) struct Visitor {
+    pub reader: Arc<Reader>,
+    pub connection: Connection,
+    /// From the `x-quire-*` headers.
+    pub settings: Vec<(String, String)>,
+}
+
+pub(crate) fn header(call: &Parts, name: HeaderName) -> Option<Cow<'_, str>> {
+    call.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()))
+}
+
+/// A token or a password comes before a certificate. A call that has none of them offers an empty password.
+pub(crate) fn proof(call: &Parts) -> Proof {
+    let credentials = header(call, AUTHORIZATION).unwrap_or_default();
+    let pair = match credentials.split_once(' ') {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case("bearer") => return Proof::Token(token.into()),
+        // Some clients pad, and some do not.
+        Some((scheme, pair)) if scheme.eq_ignore_ascii_case("basic") => {
+            STANDARD_NO_PAD.decode(pair.trim_end_matches('=')).ok()
+        }
+        _ => None,
+    };
+    let pair = pair.and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default();
+    let (given, password) = pair.split_once(':').unwrap_or_default();
+    let certificate = Peer::of(&call.extensions).certificate_of(given).filter(|_| password.is_empty());
+    certificate.unwrap_or_else(|| Proof::Password { user: given.into(), password: password.into() })
+}
+
+pub(crate) async fn log_in(reader: &Reader, call: &Parts, proof: Proof, door: &'static str) -> Result<Connection> {
+    let client = header(call, USER_AGENT).unwrap_or("unknown".into()).into();
+    Box::pin(reader.log_in(proof, Origin { door, client, address: Peer::of(&call.extensions).address })).await
+}
+
+pub(crate) fn settings(headers: &HeaderMap) -> Result<Vec<(String, String)>> {
+    let ours = headers.iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-quire-")?, value)));
+    let setting = |(name, value): (&str, &axum::http::HeaderValue)| {
+        let value =
+            str::from_utf8(value.as_bytes()).map_err(|_| error!(BadEncoding, "header x-quire-{name} is not UTF-8"))?;
+        Ok((name.replace('-', "_"), value.to_owned()))
+    };
+    ours.map(setting).collect()
+}
+
+/// Refuses a statement whose whole effect is on a connection, for a caller who has none.
+pub fn check_stands_alone(statement: &Statement) -> Result<()> {
+    match statement {
+        Statement::Transaction(_) => Err(error!(NotSupported, "this call has no connection to hold a transaction")),
+        sets if sets.changes_settings() => {
+            Err(error!(NotSupported, "a setting would not outlast this call; send an x-quire-… header"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The statement that an upload is.
+pub(crate) fn upload(fill: Fill) -> Arc<Parsed> {
+    let text = format!("COPY {} FROM STDIN{}", quoted(&fill.table), if fill.upserts { " WITH (UPSERT)" } else { "" });
+    Arc::new(Parsed::of(text, Statement::Fill(fill)))
+}
+
+/// The columns of a load that names these fields, or with no names those that `*` gives. `undeclared` makes one that
+/// the table lacks, for a collection to keep or for the write to refuse.
+pub(crate) fn load_schema(table: Option<&Table>, names: &[String], undeclared: fn(&str) -> Field) -> SchemaRef {
+    let declared = |name: &str| Some(table?.declared_type(name)?.arrow_field(name, true));
+    let named = names.iter().map(|name| declared(name).unwrap_or_else(|| undeclared(name)));
+    let all = table.into_iter().filter(|_| names.is_empty()).flat_map(Table::visible_fields);
+    Arc::new(Schema::new(Vec::from_iter(named.chain(all.map(|field| field.ty.arrow_field(&field.name, true))))))
+}
+
+impl Visitor {
+    pub async fn admit(reader: Arc<Reader>, call: &Parts, door: &'static str) -> Result<Arc<Self>> {
+        let connection = log_in(&reader, call, proof(call), door).await?;
+        Ok(Arc::new(Self { reader, connection, settings: settings(&call.headers)? }))
+    }
+
+    /// Records a refusal that came before the statement could run.
+    pub fn refuse(&self, text: &str, refusal: Error) -> Error {
+        self.reader.refuse(&self.connection, text, &self.settings, refusal)
+    }
+
+    /// `bind` is given the names of the statement's parameters.
+    pub fn request(&self, text: &str, bind: impl FnOnce(&[String]) -> Result<Option<RecordBatch>>) -> Result<Request> {
+        let made = self.reader.parse(text).and_then(|parsed| {
+            check_stands_alone(&parsed.statement)?;
+            Ok(Request { parameters: bind(&parsed.parameters)?, ..Request::new(parsed) })
+        });
+        made.map_err(|refusal| self.refuse(text, refusal))
+    }
+
+    /// The request's own settings come after the call's.
+    pub async fn execute(&self, request: Request) -> Result<Outcome> {
+        let settings = self.settings.iter().cloned().chain(request.settings).collect();
+        self.reader.execute(&self.connection, Request { settings, ..request }).await
+    }
+
+    /// Returns how many rows were written, and the commit.
+    pub async fn upload(&self, statement: Arc<Parsed>, rows: Rows) -> Result<(u64, Option<u64>)> {
+        let outcome = self.execute(Request { rows: Some(rows), ..Request::new(statement) }).await?;
+        Ok((outcome.count.unwrap_or(0), self.connection.last_commit().map(|commit| commit.0)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_header_names_a_setting_with_hyphens() {
+        let headers = HeaderMap::from_iter([
+            ("x-quire-result-cache".parse().unwrap(), "off".parse().unwrap()),
+            (USER_AGENT, "x".parse().unwrap()),
+        ]);
+        assert_eq!(settings(&headers).unwrap(), [("result_cache".to_owned(), "off".to_owned())]);
+    }
+}
