@@ -20,6 +20,7 @@ def describe(setup: Setup) -> list[str]:
     versions = [
         process.output([setup.quire, "--version"]).strip(),
         f"PostgreSQL {postgresql.version(setup)}",
+        f"pgvector {postgresql.pgvector_version(setup)}",
         f"DuckDB {version('duckdb')}",
         f"DataFusion {version('datafusion')}",
         f"faiss {version('faiss-cpu')}",

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, StringArray};
-use arrow::datatypes::{Int64Type, Schema};
+use arrow::datatypes::{Float32Type, Int64Type, Schema};
+use bytes::BytesMut;
 use futures::TryStreamExt;
 use futures::future::try_join_all;
 use quire_cli::client::{Client, Prepared, UpdateHandle};
 use serde_json::{Value, json};
-use tokio_postgres::types::ToSql;
+use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 use crate::Outcome;
 
@@ -39,6 +40,32 @@ pub struct Repeat {
 
 fn parameters(path: &str) -> Outcome<RecordBatch> {
     Ok(quire_model::ipc::decode(std::fs::read(path)?.into())?.1.pop().ok_or("the stream has no batch")?)
+}
+
+/// One row of a column of texts or of vectors, in PostgreSQL's and pgvector's binary form.
+#[derive(Debug)]
+struct Cell<'a>(&'a ArrayRef, usize);
+
+impl ToSql for Cell<'_> {
+    fn to_sql(&self, ty: &Type, out: &mut BytesMut) -> Outcome<IsNull> {
+        let Some(vectors) = self.0.as_fixed_size_list_opt() else {
+            return self.0.as_string::<i32>().value(self.1).to_sql(ty, out);
+        };
+        out.extend_from_slice(&(vectors.value_length() << 16).to_be_bytes());
+        let vector = vectors.value(self.1);
+        vector
+            .as_primitive::<Float32Type>()
+            .values()
+            .iter()
+            .for_each(|part| out.extend_from_slice(&part.to_be_bytes()));
+        Ok(IsNull::No)
+    }
+
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
 }
 
 enum Prepare {
@@ -120,10 +147,15 @@ impl Repeat {
                 tally.answers.extend(self.parameters.as_ref().map(|_| (key, answer)));
             }
             Prepare::Postgres(client, query) if self.is_query() => {
-                for row in client.query(&*query, &values[..width]).await? {
-                    tally.count += 1;
-                    tally.value_sum += row.try_get::<_, i64>(0)?;
-                }
+                let given = self.parameters.iter().flat_map(RecordBatch::columns).map(|all| Cell(all, key as usize));
+                let rows = match self.parameters {
+                    Some(_) => client.query_raw(&*query, given.collect::<Vec<_>>()).await?.try_collect().await?,
+                    None => client.query(&*query, &values[..width]).await?,
+                };
+                let answer = rows.iter().map(|row| row.try_get(0)).collect::<Result<Vec<i64>, _>>()?;
+                tally.count += answer.len() as u64;
+                tally.value_sum += answer.iter().sum::<i64>();
+                tally.answers.extend(self.parameters.as_ref().map(|_| (key, answer)));
             }
             Prepare::Postgres(client, write) => tally.count += client.execute(&*write, &values[..width]).await?,
         }

@@ -1,8 +1,9 @@
 """Calls `quire-bench-client`, which times requests itself, so that Python is in no rate or latency."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import quote
 
 import pyarrow as pa
 
@@ -42,6 +43,11 @@ class Client:
     url: str
     user: str
     password: str
+
+    def with_settings(self, settings: Mapping[str, object]) -> "Client":
+        """For the Postgres wire."""
+        options = " ".join(f"-c {name}={value}" for name, value in settings.items())
+        return replace(self, url=f"{self.url}?options={quote(options)}")
 
     def repeat(
         self, statement: str, seconds: float, clients: int = 1, keys: int | None = None, among: Sequence[int] = ()

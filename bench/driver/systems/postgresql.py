@@ -3,6 +3,7 @@
 import io
 import os
 import pwd
+import re
 import secrets
 import signal
 from collections.abc import Iterator
@@ -38,6 +39,8 @@ SETTINGS = {
 
 @dataclass(frozen=True)
 class PostgreSQL:
+    """A server on the Postgres wire, driven by PostgreSQL's own programs."""
+
     programs: Path
     client: Client
 
@@ -45,11 +48,25 @@ class PostgreSQL:
         """Runs the statements in one transaction, and returns the result as CSV."""
         flags = ["--no-psqlrc", "--no-password", "--quiet", "--csv", "--single-transaction", "--set=ON_ERROR_STOP=1"]
         commands = [f"--command={statement}" for statement in statements]
-        return process.output(
-            [self.programs / "psql", *flags, *commands, self.client.url],
-            {"PGUSER": self.client.user, "PGPASSWORD": self.client.password},
-            **popen,
-        )
+        return self._call("psql", *flags, *commands, **popen)
+
+    def alone(self, statement: str, **popen: Any) -> None:
+        """Runs it outside any transaction."""
+        self._call("psql", "--no-psqlrc", "--no-password", f"--command={statement}", **popen)
+
+    def pgbench(self, script: str, clients: int, seconds: int, **variables: object) -> tuple[int, float]:
+        """How many times the script ran, with prepared statements, and how many times a second."""
+        flags = ["--no-vacuum", "--protocol=prepared", "--file=-", f"--client={clients}", f"--time={seconds}"]
+        flags += [f"--define={name}={value}" for name, value in variables.items()]
+        told = self._call("pgbench", *flags, input=script)
+        counted = re.search(r"actually processed: (\d+)\nnumber of failed transactions: 0 .*tps = ([\d.]+)", told, re.S)
+        if not counted:
+            raise BenchError(f"pgbench did not finish every transaction: {told}")
+        return int(counted[1]), float(counted[2])
+
+    def _call(self, program: str, *arguments: str, **popen: Any) -> str:
+        login = {"PGUSER": self.client.user, "PGPASSWORD": self.client.password}
+        return process.output([self.programs / program, *arguments, self.client.url], login, **popen)
 
     def number(self, query: str) -> int:
         return int(self.sql(query).split()[-1])
@@ -63,7 +80,7 @@ class PostgreSQL:
 
     def load(self, table: Table, csv: Path, key_first: bool) -> float:
         """The seconds until rows and key are committed. A client sends the file, as `quire load` does."""
-        statements = [table.create(key_first), f"COPY {table.name} FROM STDIN (FORMAT csv, HEADER, FREEZE)"]
+        statements = [table.create(key_first), table.copy()]
         if not key_first:
             statements.append(table.add_key())
         with csv.open("rb") as rows:
@@ -79,6 +96,11 @@ class PostgreSQL:
 
 def version(setup: Setup) -> str:
     return process.output([setup.cache / "postgresql/bin/postgres", "--version"]).split()[-1]
+
+
+def pgvector_version(setup: Setup) -> str:
+    control = (setup.cache / "postgresql/share/extension/vector.control").read_text()
+    return control.partition("default_version = '")[2].partition("'")[0]
 
 
 @contextmanager
@@ -111,6 +133,7 @@ def _programs_and_account(setup: Setup, owned: list[Path]) -> tuple[Path, dict[s
     prefix = setup.scratch / "postgresql"
     if not prefix.exists():
         package = ["--override-channels", "--channel", "conda-forge", f"postgresql={version(setup)}"]
+        package.append(f"pgvector={pgvector_version(setup)}")
         process.output(["micromamba", "create", "--yes", "--prefix", prefix, *package], umask=0o022)
         setup.scratch.chmod(0o711)
     for path in owned:

@@ -15,6 +15,7 @@ from driver.errors import BenchError
 from driver.measure import timed
 from driver.setup import Setup
 from driver.systems.client import Client
+from driver.systems.postgresql import PostgreSQL
 from driver.tpch.schema import Table
 
 
@@ -22,6 +23,7 @@ from driver.tpch.schema import Table
 class Quire:
     server: process.Server
     client: Client
+    wire: PostgreSQL
     data: Path
 
     def sql(self, text: str) -> str:
@@ -48,6 +50,12 @@ class Quire:
         """The seconds until the load is acknowledged, and so durable."""
         self.sql(table.create())
         return timed(lambda: self.call("load", str(csv), "--into", table.name))[0]
+
+    def copy(self, table: Table, csv: Path) -> float:
+        """As `load`, by `psql`."""
+        self.sql(table.create())
+        with csv.open("rb") as rows:
+            return timed(lambda: self.wire.alone(table.copy(), stdin=rows))[0]
 
     def stop_for_commits_per_fsync(self) -> float:
         """Stops the node, which then logs each branch's totals. The busiest branch is the one under test."""
@@ -76,7 +84,9 @@ def start(setup: Setup, memory_limit_bytes: int | None = None) -> Iterator[Quire
             command += ["--memory-limit", f"{memory_limit_bytes // 2**20}MiB"]
         with process.serve(command, folder / "log", signal.SIGTERM, {"QUIRE_ROOT_PASSWORD": password}) as server:
             server.wait_until(lambda: _ready(ports["http"]))
-            yield Quire(server, Client(setup, f"grpc://127.0.0.1:{ports['flight']}", "root", password), folder / "data")
+            flight = Client(setup, f"grpc://127.0.0.1:{ports['flight']}", "root", password)
+            wire = Client(setup, f"postgresql://127.0.0.1:{ports['pg']}/default", "root", password)
+            yield Quire(server, flight, PostgreSQL(setup.cache / "postgresql/bin", wire), folder / "data")
 
 
 def _ready(port: int) -> bool:

@@ -17,6 +17,9 @@ class Table:
             parts.append(f"PRIMARY KEY ({self.key})")
         return f"CREATE TABLE {self.name} ({', '.join(parts)})"
 
+    def copy(self) -> str:
+        return f"COPY {self.name} FROM STDIN (FORMAT csv, HEADER, FREEZE)"
+
     def add_key(self) -> str:
         return f"ALTER TABLE {self.name} ADD PRIMARY KEY ({self.key})"
 

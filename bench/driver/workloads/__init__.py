@@ -12,6 +12,8 @@ from driver.workloads import (
     history,
     inserts,
     load,
+    pgbench,
+    pgsearch,
     searches,
     steady,
     text,
@@ -32,5 +34,7 @@ WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "million": vectors.run_million,
     "text": text.run,
     "searches": searches.run,
+    "pgbench": pgbench.run,
+    "pgsearch": pgsearch.run,
     "cluster": cluster.run,
 }

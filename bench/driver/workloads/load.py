@@ -14,7 +14,7 @@ from driver.report import Report
 from driver.setup import Setup
 from driver.systems import duckdb, postgresql, quire
 from driver.tpch import data
-from driver.tpch.schema import LINEITEM
+from driver.tpch.schema import LINEITEM, Table
 
 MEMORY_LIMIT_BYTES = 2**30
 
@@ -44,7 +44,10 @@ def read_source(setup: Setup, csv: Path) -> Source:
 def run(setup: Setup, report: Report) -> None:
     source = read_source(setup, data.cached(setup, LINEITEM, "csv"))
     peaks_bytes: list[int] = []
-    contenders: dict[str, Callable[[], float]] = {"Quire": partial(_quire, setup, source, peaks_bytes)}
+    contenders: dict[str, Callable[[], float]] = {
+        "Quire": partial(_quire, setup, source, peaks_bytes, quire.Quire.load),
+        "COPY": partial(_quire, setup, source, peaks_bytes, quire.Quire.copy),
+    }
     for peer, load in (("PostgreSQL", _postgresql), ("DuckDB", _duckdb)):
         key_first = load(setup, source, True) < load(setup, source, False)
         contenders[peer] = partial(load, setup, source, key_first)
@@ -55,13 +58,16 @@ def run(setup: Setup, report: Report) -> None:
     work = "load `lineitem` from CSV, with its key"
     report.time(work, seconds["Quire"], "PostgreSQL", seconds["PostgreSQL"], at_most=0.5)
     report.time(work, seconds["Quire"], "DuckDB", seconds["DuckDB"], at_most=1)
+    report.time("the same by `psql` and `COPY`", seconds["COPY"], "PostgreSQL", seconds["PostgreSQL"], at_most=0.5)
     report.memory("load: the server's peak memory", max(peaks_bytes), MEMORY_LIMIT_BYTES)
 
 
-def _quire(setup: Setup, source: Source, peaks_bytes: list[int]) -> float:
+def _quire(
+    setup: Setup, source: Source, peaks_bytes: list[int], load: Callable[[quire.Quire, Table, Path], float]
+) -> float:
     with quire.start(setup, MEMORY_LIMIT_BYTES) as node:
         settle()
-        seconds = node.load(LINEITEM, source.csv)
+        seconds = load(node, LINEITEM, source.csv)
         peaks_bytes.append(node.server.peak_resident_bytes())
         answers.check("Quire's load", node.client.query(SUMMARY)[1], source.summary)
         return seconds

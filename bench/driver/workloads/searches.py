@@ -20,17 +20,41 @@ BEST = "SELECT id FROM docs WHERE body MATCHES ANY $1 ORDER BY search::score(bod
 HYBRID = "SELECT id FROM docs ORDER BY search::hybrid(body, $1, v, $2) DESC LIMIT 10 APPROXIMATE"
 
 
-def _column(values: corpora.Vectors) -> pa.Array:
+def vector_column(values: corpora.Vectors) -> pa.Array:
     return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
 
 
+class Docs:
+    """The glosses as a table, of which a policy shows 100%, 10% or 1%."""
+
+    def __init__(self, setup: Setup) -> None:
+        glosses, self.points, self.queries = corpora.embeddings(setup)
+        self.texts = [corpora.plain(gloss) for gloss in glosses]
+        self.visible = {each: corpora.visible(len(glosses), each) for each in (100, 10, 1)}
+        self.share = np.full(len(glosses), 100)
+        self.share[self.visible[10]], self.share[self.visible[1]] = 10, 1
+
+    def load(self, setup: Setup, node: quire.Quire) -> None:
+        node.sql(f"""CREATE TABLE docs (id int PRIMARY KEY, share int, body string, v vector({self.points.shape[1]}));
+            DEFINE INDEX by_words ON docs FIELDS body SEARCH; DEFINE INDEX by_meaning ON docs FIELDS v VECTOR cosine;
+            DEFINE USER ada PASSWORD '{node.client.password}'; GRANT SELECT ON docs TO ada""")
+        ids, points = np.arange(len(self.texts)), vector_column(self.points)
+        with setup.folder("docs") as folder:
+            table = pa.table({"id": ids, "share": self.share, "body": self.texts, "v": points})
+            pyarrow.parquet.write_table(table, folder / "docs.parquet")
+            node.call("load", str(folder / "docs.parquet"), "--into", "docs")
+        node.sql("FLUSH; WAIT FOR INDEXER")
+
+    def show(self, node: quire.Quire, percent: int) -> str:
+        """Returns the user who sees so much."""
+        node.sql(f"DEFINE OR REPLACE POLICY part ON docs USING (share <= {percent}); FLUSH; WAIT FOR INDEXER")
+        return "root" if percent == 100 else "ada"
+
+
 def run(setup: Setup, report: Report) -> None:
-    glosses, points, queries = corpora.embeddings(setup)
-    texts = [corpora.plain(gloss) for gloss in glosses]
-    words, visible = corpora.text_queries(texts), {each: corpora.visible(len(texts), each) for each in (100, 10, 1)}
-    share = np.full(len(texts), 100)
-    share[visible[10]], share[visible[1]] = 10, 1
-    asked = pa.record_batch({"0": words, "1": _column(queries)})
+    docs = Docs(setup)
+    points, queries, words = docs.points, docs.queries, corpora.text_queries(docs.texts)
+    asked = pa.record_batch({"0": words, "1": vector_column(queries)})
 
     def measure(work: str, client: Client, statement: str, parameters: list[str]) -> Repeats:
         client.repeat_with(statement, 1, asked.select(parameters))
@@ -39,21 +63,13 @@ def run(setup: Setup, report: Report) -> None:
         return result
 
     with quire.start(setup) as node, setup.folder("searches") as folder:
-        table = pa.table({"id": np.arange(len(texts)), "share": share, "body": texts, "v": _column(points)})
-        pyarrow.parquet.write_table(table, folder / "docs.parquet")
-        for name, lines in (("texts", texts), ("queries", words)):
+        for name, lines in (("texts", docs.texts), ("queries", words)):
             (folder / name).write_text("".join(f"{line}\n" for line in lines))
-        node.sql(f"""CREATE TABLE docs (id int PRIMARY KEY, share int, body string, v vector({points.shape[1]}));
-            DEFINE INDEX by_words ON docs FIELDS body SEARCH; DEFINE INDEX by_meaning ON docs FIELDS v VECTOR cosine;
-            DEFINE USER ada PASSWORD '{node.client.password}'; GRANT SELECT ON docs TO ada""")
-        node.call("load", str(folder / "docs.parquet"), "--into", "docs")
+        docs.load(setup, node)
         measure("a statement that reads no table", node.client, "SELECT length($1)::bigint", ["0"])
-        for percent, allowed in visible.items():
-            node.sql(f"DEFINE OR REPLACE POLICY part ON docs USING (share <= {percent}); FLUSH; WAIT FOR INDEXER")
-            client, limits = (
-                replace(node.client, user="root" if percent == 100 else "ada"),
-                vectors.limits(points, queries, allowed),
-            )
+        for percent, allowed in docs.visible.items():
+            client = replace(node.client, user=docs.show(node, percent))
+            limits = vectors.limits(points, queries, allowed)
             for kind, clause, wanted in (("approximate", "APPROXIMATE", 0.95), ("exact", "", 0.999)):
                 result = measure(f"{kind} nearest 10, {percent}% visible", client, f"{NEAREST} {clause}", ["1"])
                 rows, found = [row for row, _ in result.answers], [answer for _, answer in result.answers]
