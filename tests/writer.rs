@@ -138,6 +138,22 @@ fn a_read_by_key_and_a_narrow_scan_leave_most_segments_unread() {
 }
 
 #[test]
+fn a_few_rows_come_whole_from_any_chunks_of_a_column() {
+    run(async {
+        let (_node, db) = with_table(&Machine::new(), usual_limits()).await;
+        let value = |key: u32| if key % 7 == 3 { "NULL".into() } else { format!("{key:04}").repeat(2000) };
+        // Eight of these fill a chunk, and the last chunk is short.
+        let values = "CASE WHEN value % 7 <> 3 THEN repeat(lpad(value::string, 4, '0'), 2000) END";
+        db.run(&format!("INSERT INTO t SELECT value, {values} FROM range(100); FLUSH")).await;
+        let sets = [vec![99], vec![7, 8, 9, 10], vec![0, 9, 50, 98], Vec::from_iter((0..100).step_by(3))];
+        for keys in sets.iter().chain(&sets) {
+            let query = format!("SELECT coalesce(s, 'NULL') FROM t WHERE k = ANY({keys:?}) ORDER BY k");
+            assert!(db.run(&query).await == Vec::from_iter(keys.iter().map(|key| value(*key))), "{keys:?}");
+        }
+    });
+}
+
+#[test]
 fn a_unique_value_is_checked_without_reading_the_rows() {
     run(async {
         let machine = Machine::new();

@@ -145,7 +145,7 @@ impl Reader {
 
     /// It rises with each definition.
     pub fn catalog_version(&self) -> u64 {
-        self.catalog().version
+        self.lease.catalog_version()
     }
 
     pub fn has_lease(&self) -> bool {
@@ -237,7 +237,7 @@ impl Reader {
         let settings = connection.settings_with(overrides);
         let settings = settings.unwrap_or_else(|_| connection.state.lock().settings.current.clone());
         let text = &text[..text.floor_char_boundary(quire_model::limits::STATEMENT_BYTES)];
-        self.trail(connection, &settings, syntax::without_secrets(text).into(), false).refused(refusal)
+        self.trail(&self.catalog(), connection, &settings, syntax::without_secrets(text).into(), false).refused(refusal)
     }
 
     /// A refusal is recorded. Without a lease the node may have missed a revoke, and runs nothing.
@@ -249,17 +249,18 @@ impl Reader {
         cancel: CancellationToken,
     ) -> Result<Call<'a>> {
         let held = self.lease.held().await;
-        let session = held.map_err(|refusal| self.refuse(connection, &parsed.text, overrides, refusal))?.session;
+        let view = held.map_err(|refusal| self.refuse(connection, &parsed.text, overrides, refusal))?;
+        let (catalog, session) = (&view.catalog, view.session);
         let settings = connection.settings_with(overrides);
         let mut settings = settings.map_err(|refusal| self.refuse(connection, &parsed.text, &[], refusal))?;
         if parsed.purpose.is_some() {
             Arc::make_mut(&mut settings).purpose.clone_from(&parsed.purpose);
         }
-        let mut allowed = connection.access(&self.catalog(), settings.act_as.as_deref()).map(drop);
+        let mut allowed = connection.access(catalog, settings.act_as.as_deref()).map(drop);
         if allowed.as_ref().is_err_and(|refusal| refusal.code == Code::Denied) && ends_acting(&parsed.statement) {
             (allowed, Arc::make_mut(&mut settings).act_as) = (Ok(()), None);
         }
-        let trail = Arc::new(self.trail(connection, &settings, parsed.told().into(), is_of_cluster(parsed)));
+        let trail = Arc::new(self.trail(catalog, connection, &settings, parsed.told().into(), is_of_cluster(parsed)));
         allowed.map_err(|refusal| trail.refused(refusal))?;
         let interrupt = Interrupt::new(cancel, settings.statement_timeout);
         Ok(Call { reader: self, connection, parsed, settings, parameters: None, interrupt, trail, session })
@@ -313,6 +314,9 @@ fn checked_parameters(statement: &Parsed, given: Option<RecordBatch>) -> Result<
     let Some(given) = given.filter(|_| needed > 0) else { return Ok(None) };
     if given.num_rows() != 1 && !matches!(&statement.statement, Statement::Write(write) if write.returning.is_none()) {
         refuse!(NotSupported, "a statement that returns rows takes one row of parameters, not {}", given.num_rows());
+    }
+    if !given.schema_ref().fields().iter().any(|field| Type::of(field) == Ok(Type::Uuid)) {
+        return Ok(Some(given));
     }
     let columns =
         given.schema_ref().fields().iter().zip(given.columns()).map(|(field, values)| match Type::of(field) {

@@ -17,7 +17,7 @@ impl Call<'_> {
             Statement::Query(_) | Statement::Explain { .. } | Statement::Changes { .. } => {
                 return self.read(self.scope().await?).await;
             }
-            Statement::Write(write) => return self.write(write).await,
+            Statement::Write(write) => return Box::pin(self.write(write)).await,
             Statement::Fill(fill) => return Box::pin(self.fill(fill, rows)).await,
             Statement::Transaction(control) => return self.control_alone(control),
             Statement::Info(table) => {
@@ -38,7 +38,7 @@ impl Call<'_> {
     }
 
     pub(crate) async fn read(&self, scope: Scope) -> Result<Outcome> {
-        let mut count = None;
+        let (scope, mut count) = (Arc::new(scope), None);
         let rows = match &self.parsed.statement {
             Statement::Query(select) => match self.interrupt.guard(quire_query::shortcut(&scope, select)).await? {
                 Some(whole) => {

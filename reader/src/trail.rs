@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use quire_model::catalog::Level;
+use quire_model::catalog::{Catalog, Level};
 use quire_model::settings::Settings;
 use quire_model::{Code, Error, Result};
 use quire_proto::{AuditOutcome, AuditRecord, AuditStart};
@@ -44,37 +44,39 @@ impl Reader {
     /// Only root reads the entry of a statement about the cluster.
     pub(crate) fn trail(
         &self,
+        catalog: &Catalog,
         connection: &Connection,
         settings: &Settings,
         text: String,
         is_of_cluster: bool,
     ) -> Trail {
         let Settings { location, act_as, purpose, .. } = settings;
-        self.trail_from(AuditStart {
-            principal: Some(connection.identity.name.to_string()),
-            acting_as: act_as.clone(),
-            door: connection.door.into(),
-            database: self.catalog().locate(location, Level::Database).ok().filter(|_| !is_of_cluster).unwrap_or(0),
-            database_name: Some(location.database.clone()),
-            branch: Some(location.branch.clone()),
-            purpose: purpose.clone(),
-            text: Some(text),
-            time: self.engine.clock.now().0,
-        })
+        self.trail_from(
+            catalog.version,
+            AuditStart {
+                principal: Some(connection.identity.name.to_string()),
+                acting_as: act_as.clone(),
+                door: connection.door.into(),
+                database: catalog.locate(location, Level::Database).ok().filter(|_| !is_of_cluster).unwrap_or(0),
+                database_name: Some(location.database.clone()),
+                branch: Some(location.branch.clone()),
+                purpose: purpose.clone(),
+                text: Some(text),
+                time: self.engine.clock.now().0,
+            },
+        )
     }
 
     pub(crate) fn login_trail(&self, principal: Option<String>, door: &str) -> Trail {
-        self.trail_from(AuditStart {
-            principal,
-            door: door.into(),
-            time: self.engine.clock.now().0,
-            ..AuditStart::default()
-        })
+        self.trail_from(
+            self.catalog_version(),
+            AuditStart { principal, door: door.into(), time: self.engine.clock.now().0, ..AuditStart::default() },
+        )
     }
 
-    fn trail_from(&self, start: AuditStart) -> Trail {
+    fn trail_from(&self, catalog_version: u64, start: AuditStart) -> Trail {
         let audit = self.engine.governance.audit.clone();
-        let facts = Facts { start: Some(start), catalog_version: self.catalog().version, ..Facts::default() };
+        let facts = Facts { start: Some(start), catalog_version, ..Facts::default() };
         Trail {
             number: audit.next_statement(),
             audit,

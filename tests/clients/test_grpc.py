@@ -146,7 +146,8 @@ def test_a_watch_follows_a_new_policy_in_the_middle_of_the_history(doors, db, ro
         following(), following()
         db.run("DEFINE POLICY last ON t USING (k < 0)")
         sent = 0
-        while "[40001]" not in (reply := following()) and changes(reply) != [("ADDED", -1, "last")]:
+        while isinstance(reply := following(), dict) and changes(reply)[0][:3] != ("ADDED", -1, "last"):
             sent += len(reply["changes"])
+    assert isinstance(reply, dict) or "[40001]" in reply, reply
     # Those that were on their way already.
     assert sent < 20_000

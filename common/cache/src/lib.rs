@@ -51,6 +51,9 @@ impl Cache {
     where
         F: Future<Output = Result<Bytes>>,
     {
+        if let Some(held) = self.in_one_block(file, &range) {
+            return Ok(held);
+        }
         if range.start > range.end || range.end > file.bytes {
             refuse!(Damaged, "{} is damaged: it refers to bytes past its end", file.path);
         }
@@ -62,7 +65,7 @@ impl Cache {
         for run in blocks.chunk_by_mut(|a, b| a.is_none() && b.is_none()) {
             if run[0].is_none() {
                 let wanted = (number * BLOCK_BYTES) as u64..file.bytes.min(((number + run.len()) * BLOCK_BYTES) as u64);
-                self.admit(file, number, &fetch(wanted).await?, run)?;
+                self.admit(file, number, &Box::pin(fetch(wanted)).await?, run)?;
             }
             number += run.len();
         }
@@ -77,6 +80,16 @@ impl Cache {
         let mut joined = Vec::with_capacity(end - start);
         std::iter::once(first).chain(pieces).for_each(|piece| joined.extend_from_slice(&piece));
         Ok(joined.into())
+    }
+
+    /// The bytes of the range, if it is empty or lies in one block that is held.
+    pub fn in_one_block(&self, file: &File, range: &Range<u64>) -> Option<Bytes> {
+        let (number, start) = (range.start as usize / BLOCK_BYTES, range.start as usize % BLOCK_BYTES);
+        match range.end.checked_sub(range.start).filter(|_| range.end <= file.bytes)? as usize {
+            0 => Some(Bytes::new()),
+            length if start + length > BLOCK_BYTES => None,
+            length => Some(self.blocks.get(&(file.path.clone(), number))?.value().slice(start..start + length)),
+        }
     }
 
     fn admit(&self, file: &File, first: usize, fetched: &[u8], run: &mut [Option<Bytes>]) -> Result<()> {
@@ -103,16 +116,17 @@ impl Cache {
     }
 
     /// Something computed from immutable files alone. `compute` also says how many bytes it holds.
-    pub async fn decoded<T, F>(&self, key: String, compute: impl FnOnce() -> F) -> Result<Arc<T>>
+    pub async fn decoded<T, F>(&self, key: &str, compute: impl FnOnce() -> F) -> Result<Arc<T>>
     where
         T: Any + Send + Sync,
         F: Future<Output = Result<(T, usize)>>,
     {
-        if let Some(value) = self.held(&key) {
+        if let Some(value) = self.held(key) {
             return Ok(value);
         }
-        let (value, bytes) = compute().await?;
-        Ok(self.hold(key, value, bytes))
+        // Boxed, since each future around it would be as large, even where the value is held.
+        let (value, bytes) = Box::pin(compute()).await?;
+        Ok(self.hold(key.into(), value, bytes))
     }
 
     pub fn held<T: Any + Send + Sync>(&self, key: &str) -> Option<Arc<T>> {

@@ -34,7 +34,7 @@ pub(crate) fn of_entries(mut entries: Vec<(&[u8], u32)>) -> (Bytes, Directory) {
             (previous, block_start) = ((&[][..], 0), blocks.len());
         }
         // An entry stores only how it differs from the one before it in its block.
-        let shared = key.iter().zip(previous.0).take_while(|(a, b)| a == b).count();
+        let shared = shared_bytes(key, previous.0);
         encode_varint(shared as u64, &mut blocks);
         encode_varint((key.len() - shared) as u64, &mut blocks);
         blocks.extend_from_slice(&key[shared..]);
@@ -117,20 +117,53 @@ impl Block {
         if self.rest.is_empty() {
             return Ok(false);
         }
-        self.read_entry().ok_or_else(|| error!(Damaged, "a block of a key index is damaged"))?;
+        let mut rest = self.rest.as_ref();
+        let (shared, fresh, flipped) = take_entry(&mut rest)?;
+        self.key.truncate(shared);
+        self.key.extend_from_slice(fresh);
+        self.position ^= flipped;
+        self.rest.advance(self.rest.len() - rest.len());
         Ok(true)
     }
 
-    #[inline]
-    fn read_entry(&mut self) -> Option<()> {
-        let mut rest = self.rest.as_ref();
-        self.key.truncate(decode_varint(&mut rest).ok()? as usize);
-        let fresh = decode_varint(&mut rest).ok()? as usize;
-        self.key.extend_from_slice(rest.split_off(..fresh)?);
-        self.position ^= decode_varint(&mut rest).ok()? as u32;
-        self.rest.advance(self.rest.len() - rest.len());
-        Some(())
+    /// From an entry before `key`, moves to the first that is not. If there is none, the block is used up.
+    pub fn seek(&mut self, key: &[u8]) -> Result<bool> {
+        let (mut rest, mut matched) = (self.rest.as_ref(), shared_bytes(&self.key, key));
+        while !rest.is_empty() {
+            let (shared, fresh, flipped) = take_entry(&mut rest)?;
+            self.position ^= flipped;
+            // One that has the byte in which the last fell short of `key` falls short too.
+            if shared <= matched {
+                matched = shared + shared_bytes(fresh, &key[shared..]);
+                if fresh.get(matched - shared) >= key.get(matched) {
+                    self.key.clear();
+                    self.key.extend(key[..shared].iter().chain(fresh));
+                    self.rest.advance(self.rest.len() - rest.len());
+                    return Ok(true);
+                }
+            }
+        }
+        *self = Self::default();
+        Ok(false)
     }
+}
+
+fn shared_bytes(a: &[u8], b: &[u8]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+/// How many bytes its key shares with the one before, the rest of them, and the bits in which its position differs.
+#[inline(always)]
+fn take_entry<'a>(rest: &mut &'a [u8]) -> Result<(usize, &'a [u8], u32)> {
+    let number = |rest: &mut &[u8]| match rest.first()? {
+        ..0x80 => rest.split_off_first().map(|byte| usize::from(*byte)),
+        _ => decode_varint(rest).ok().map(|number| number as usize),
+    };
+    let mut entry = || {
+        let (shared, fresh) = (number(rest)?, number(rest)?);
+        Some((shared, rest.split_off(..fresh)?, number(rest)? as u32))
+    };
+    entry().ok_or_else(|| error!(Damaged, "a block of a key index is damaged"))
 }
 
 #[cfg(test)]
@@ -141,6 +174,26 @@ mod tests {
     use rand::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_seek_stops_where_steps_would() {
+        let mut random = StdRng::seed_from_u64(7);
+        let mut key = || Vec::from_iter((0..random.random_range(1..6)).map(|_| random.random_range(0..3u8)));
+        for _ in 0..200 {
+            let (stored, mut wanted) = ([(); 40].map(|()| key()), [(); 6].map(|()| key()));
+            let (bytes, directory) = of_entries(stored.iter().map(Vec::as_slice).zip((0..).step_by(50)).collect());
+            let range = directory.block_range(0).unwrap();
+            let [mut sought, mut stepped] =
+                [(); 2].map(|()| Block::new(bytes.slice(range.start as usize..range.end as usize)));
+            wanted.sort();
+            for key in &wanted {
+                let stands = sought.key >= *key || sought.seek(key).unwrap();
+                while stepped.key < *key && stepped.step().unwrap() {}
+                assert_eq!(stands, stepped.key >= *key);
+                assert!(!stands || (&sought.key, sought.position) == (&stepped.key, stepped.position));
+            }
+        }
+    }
 
     #[test]
     fn a_look_up_finds_every_position_of_a_key_across_blocks() {

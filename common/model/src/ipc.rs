@@ -12,9 +12,12 @@ use bytes::Bytes;
 
 use crate::{Result, error};
 
+pub fn options() -> Result<IpcWriteOptions> {
+    Ok(IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?)
+}
+
 pub fn encode(schema: &Schema, batches: &[RecordBatch]) -> Result<Bytes> {
-    let options = IpcWriteOptions::try_new(8, false, MetadataVersion::V5)?;
-    let mut writer = StreamWriter::try_new_with_options(Vec::new(), schema, options)?;
+    let mut writer = StreamWriter::try_new_with_options(Vec::new(), schema, options()?)?;
     for batch in batches {
         writer.write(batch)?;
     }
@@ -50,7 +53,9 @@ pub fn weight(rows: &RecordBatch) -> usize {
 }
 
 pub(crate) fn array_weight(array: &dyn Array) -> usize {
-    if let Some(text) = array.as_string_view_opt() {
+    if let Some(width) = array.data_type().primitive_width() {
+        width * array.len()
+    } else if let Some(text) = array.as_string_view_opt() {
         16 * text.len() + text.total_buffer_bytes_used()
     } else if let Some(list) = array.as_list_opt::<i32>() {
         let (first, last) = (list.value_offsets()[0] as usize, list.value_offsets()[list.len()] as usize);

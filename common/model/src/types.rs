@@ -99,7 +99,7 @@ impl Type {
         Ok(Self::Decimal { precision: precision as u8, scale: scale as i8 })
     }
 
-    fn vector(dimensions: u64) -> Result<Self> {
+    pub fn vector(dimensions: u64) -> Result<Self> {
         match dimensions as usize {
             0 => refuse!(BadParameter, "a vector needs at least one dimension"),
             1..=limits::DIMENSIONS => Ok(Self::Vector(dimensions as u16)),

@@ -129,8 +129,8 @@ pub fn of_column(column: &Field) -> (u32, i32) {
 pub fn to_type(oid: u32) -> Option<Type> {
     let (ty, is_list) = find(oid)?;
     let own = match ty.oid {
-        CHAR | TIME | INTERVAL | BIT => Type::String,
-        OID => Type::Int,
+        TEXT | VARCHAR | CHAR | TIME | INTERVAL | BIT => Type::String,
+        INT2 | INT4 | INT8 | OID => Type::Int,
         INT2VECTOR | OIDVECTOR => Type::List(Type::Int.into()),
         VECTOR => Type::List(Type::Float.into()),
         _ => Type::parse(ty.name).ok()?,

@@ -62,17 +62,19 @@ impl Branches {
         let (reply, pins) = (self.writer.head(request).await?, &self.files.pins);
         self.lease.held_when(|view| view.catalog.version >= reply.catalog_version).await?;
         let mut latest = copy.lock();
-        let mut next = match reply.manifest {
-            Some(manifest) => latest.with_manifest(Epoch(reply.epoch), manifest, pins)?,
-            None => latest.clone(),
-        };
-        for commit in reply.commits {
-            let commit = Commit::decode(commit).map_err(|cause| error!(Damaged, "a commit is damaged: {cause}"))?;
-            next.apply(commit, pins)?;
+        if reply.manifest.is_some() || !reply.commits.is_empty() {
+            let mut next = match reply.manifest {
+                Some(manifest) => latest.with_manifest(Epoch(reply.epoch), manifest, pins)?,
+                None => latest.clone(),
+            };
+            for commit in reply.commits {
+                let commit = Commit::decode(commit).map_err(|cause| error!(Damaged, "a commit is damaged: {cause}"))?;
+                next.apply(commit, pins)?;
+            }
+            *latest = next;
         }
-        (next.now, next.durable) = (Timestamp(reply.now), CommitId(reply.durable));
-        next.settled = Timestamp(reply.durable_time);
-        *latest = next;
+        (latest.now, latest.durable) = (Timestamp(reply.now), CommitId(reply.durable));
+        latest.settled = Timestamp(reply.durable_time);
         Ok(())
     }
 

@@ -55,7 +55,7 @@ impl ClosureList {
             let bytes = list.memory_bytes();
             Ok((list, bytes))
         };
-        files.cache.decoded(format!("{}@{}", file.path, closures.through), read).await
+        files.cache.decoded(&format!("{}@{}", file.path, closures.through), read).await
     }
 }
 

@@ -10,7 +10,7 @@ use roaring::RoaringTreemap;
 
 use crate::closures::Gathering;
 use crate::segment_writer::SegmentWriter;
-use crate::{Closing, Part, Sizes, Staging, TableReader};
+use crate::{Closing, Part, Sizes, Staging, TableReader, logged_rows};
 
 pub struct Draft {
     table: Arc<Table>,
@@ -18,7 +18,7 @@ pub struct Draft {
     staging: Staging,
     held: Vec<RecordBatch>,
     held_bytes: usize,
-    writer: Option<SegmentWriter>,
+    writer: Option<Box<SegmentWriter>>,
     pub row_count: u64,
     /// The provisional id of its first row.
     pub first_version: u64,
@@ -61,9 +61,9 @@ impl Draft {
         self.held_bytes += ipc::weight(&rows);
         self.held.push(rows);
         if self.held_bytes > self.sizes.wal_write_bytes {
-            let writer = self.writer.get_or_insert_with(|| SegmentWriter::new(&self.table, self.sizes));
+            let writer = self.writer.get_or_insert_with(|| SegmentWriter::new(&self.table, self.sizes).into());
             for rows in std::mem::take(&mut self.held) {
-                writer.write(rows, &mut self.staging).await?;
+                Box::pin(writer.write(rows, &mut self.staging)).await?;
             }
         }
         Ok(())
@@ -71,7 +71,7 @@ impl Draft {
 
     pub async fn finish(mut self) -> Result<Written> {
         let segments = match self.writer {
-            Some(writer) => writer.finish(&mut self.staging).await?,
+            Some(writer) => Box::pin(writer.finish(&mut self.staging)).await?,
             None => Vec::new(),
         };
         let key_fields = self.table.key.clone();
@@ -80,7 +80,10 @@ impl Draft {
             .map(|segment| Part::of_segment(segment, &self.staging.files.pins))
             .collect::<Result<Vec<_>>>()?;
         if let Some(first) = self.held.first() {
-            let rows = ipc::compacted(&concat_batches(first.schema_ref(), &self.held)?)?;
+            let rows = match self.held.len() {
+                1 => ipc::compacted(first)?,
+                _ => ipc::compacted(&concat_batches(first.schema_ref(), &self.held)?)?,
+            };
             parts.push(Part::in_memory(rows, key_fields.clone(), RoaringTreemap::new())?);
         }
         Ok(Written {
@@ -114,10 +117,7 @@ impl Written {
         Ok(Change {
             table: table.0,
             key_fields: FieldId::stored(&self.key_fields),
-            rows: rows
-                .map(|rows| ipc::encode(rows.schema_ref(), std::slice::from_ref(rows)))
-                .transpose()?
-                .unwrap_or_default(),
+            rows: rows.map(logged_rows::encode).transpose()?.unwrap_or_default(),
             staged: self.segments.clone(),
             row_count: self.row_count,
             first_version: self.first_version,

@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 use std::mem::ManuallyDrop;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::RwLock;
 use quire_cache::Cache;
 use quire_model::envelope::{Format, HEAD_BYTES};
@@ -16,30 +17,50 @@ use quire_proto::{File, Refusal};
 use crate::objects::Objects;
 use crate::{Pinned, Pins, layout};
 
+/// Ranges of a file that are asked for together.
+pub(crate) const READS_AT_ONCE: usize = 32;
+
+/// One pointer, since a read clones it several times.
 #[derive(Clone)]
-pub struct Files {
+pub struct Files(Arc<SharedFiles>);
+
+pub struct SharedFiles {
     pub objects: Arc<dyn Objects>,
     pub pins: Pins,
     /// How many bytes this node has stored since it started.
-    pub stored_bytes: Arc<AtomicU64>,
-    pub cache: Arc<Cache>,
+    pub stored_bytes: AtomicU64,
+    pub cache: Cache,
     /// The paths of side files that could not be read. The indexer builds them again.
-    damaged: Arc<RwLock<HashSet<String>>>,
+    damaged: RwLock<HashSet<String>>,
+}
+
+impl Deref for Files {
+    type Target = SharedFiles;
+
+    fn deref(&self) -> &SharedFiles {
+        &self.0
+    }
 }
 
 impl Files {
     pub fn new(objects: Arc<dyn Objects>, cache_bytes: usize) -> Self {
-        Self {
-            objects,
-            pins: Pins::default(),
-            stored_bytes: Arc::default(),
-            damaged: Arc::default(),
-            cache: Arc::new(Cache::new(cache_bytes)),
-        }
+        let (pins, stored_bytes, damaged) = Default::default();
+        Self(Arc::new(SharedFiles { objects, pins, stored_bytes, damaged, cache: Cache::new(cache_bytes) }))
     }
 
     pub(crate) async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes> {
         self.cache.read(file, range, |range| self.objects.get(&file.path, range)).await
+    }
+
+    /// In order. Those that are not held are fetched side by side.
+    pub(crate) async fn read_all(&self, file: &File, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
+        match ranges.iter().map(|range| self.cache.in_one_block(file, range)).collect() {
+            Some(held) => Ok(held),
+            None => {
+                Box::pin(stream::iter(ranges).map(|range| self.read(file, range)).buffered(READS_AT_ONCE).try_collect())
+                    .await
+            }
+        }
     }
 
     /// The directory of a file that has one, and where its body starts.

@@ -34,7 +34,7 @@ impl KeyIndex {
             let bytes = index.memory_bytes();
             Ok((index, bytes))
         };
-        files.cache.decoded(file.path.clone(), open).await
+        files.cache.decoded(&file.path, open).await
     }
 
     pub fn memory_bytes(&self) -> usize {
@@ -79,7 +79,7 @@ impl KeyCursor {
         }
         // No key is empty, so an empty one means that the cursor stands before a block.
         while self.at.key.is_empty() || self.at.key.as_slice() < key {
-            if !self.at.step()? && !self.step(files).await? {
+            if !self.at.seek(key)? && !self.step(files).await? {
                 return Ok(false);
             }
         }

@@ -90,6 +90,10 @@ impl Lease {
         self.0.view.borrow().catalog.clone()
     }
 
+    pub fn catalog_version(&self) -> u64 {
+        self.0.view.borrow().catalog.version
+    }
+
     /// Waits for a view that passes the test, unless there will be no further one.
     pub async fn when(&self, passes: impl Fn(&View) -> bool) -> Result<Arc<View>> {
         let mut views = self.0.view.subscribe();

@@ -24,6 +24,7 @@ mod interleave;
 mod key_cursor;
 pub mod layout;
 mod lease;
+mod logged_rows;
 pub mod manifest;
 pub mod objects;
 mod overlap;

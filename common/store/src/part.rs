@@ -11,14 +11,14 @@ use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use quire_index::Keys;
-use quire_model::{Field, FieldId, Result, ipc, refuse};
+use quire_model::{Field, FieldId, Result, refuse};
 use quire_proto::{Change, File, KeyFile, Segment, Stamp, TimeBounds, segment};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::key_cursor::KeyIndex;
 use crate::pins::Pin;
 use crate::versions::Versions;
-use crate::{Files, Footer, Pins, bitmaps, layout, rows, timeline};
+use crate::{Files, Footer, Pins, bitmaps, layout, logged_rows, rows, timeline};
 
 #[derive(Clone)]
 pub struct Part {
@@ -103,9 +103,8 @@ impl Part {
         let mut parts =
             change.staged.iter().map(|staged| Self::of_segment(staged, pins)).collect::<Result<Vec<_>>>()?;
         if !change.rows.is_empty() {
-            for rows in ipc::decode(change.rows.clone())?.1 {
-                parts.push(Self::in_memory(rows, FieldId::all(&change.key_fields), RoaringTreemap::new())?);
-            }
+            let rows = logged_rows::decode(&change.rows)?;
+            parts.push(Self::in_memory(rows, FieldId::all(&change.key_fields), RoaringTreemap::new())?);
         }
         Self::number(&mut parts, change.first_version, stamp);
         Ok(parts)
@@ -204,7 +203,7 @@ impl Part {
     {
         match self.cache_key(what) {
             None => Ok(Arc::new(compute().await?.0)),
-            Some(key) => files.cache.decoded(key, compute).await,
+            Some(key) => files.cache.decoded(&key, compute).await,
         }
     }
 

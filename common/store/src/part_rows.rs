@@ -14,6 +14,9 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 use crate::part::Body;
 use crate::{Batches, Files, Footer, Part, chunks, rows};
 
+/// With how many rows they have, since there may be no column.
+type Columns = (usize, Vec<ArrayRef>);
+
 impl Part {
     /// The versions at these positions as they were written, with today's fields.
     pub(crate) async fn read(
@@ -29,7 +32,7 @@ impl Part {
         let ids_at = if needs_ids { Some(self.versions(files).await?) } else { None };
         let wanted = |id: &&FieldId| fields.iter().any(|field| field.id == **id);
         let (count, of_batch) = (positions.len() as usize, |rows: RecordBatch| (rows.num_rows(), rows.into_parts().1));
-        let (ids, stored): (Vec<FieldId>, BoxStream<Result<(usize, Vec<ArrayRef>)>>) = match &self.body {
+        let (ids, stored): (Vec<FieldId>, BoxStream<Result<Columns>>) = match &self.body {
             Body::Tail { rows, ids, .. } => {
                 let places: Vec<_> = (0..ids.len()).filter(|place| wanted(&&ids[*place])).collect();
                 let mut rows = rows.project(&places)?;
@@ -53,7 +56,7 @@ impl Part {
             }
         };
         let (part, schema, mut positions) = (self.clone(), rows::stored_schema(fields.iter()), positions.into_iter());
-        let complete = move |stored: Result<(usize, Vec<ArrayRef>)>| {
+        let complete = move |stored: Result<Columns>| {
             let (rows, stored) = stored?;
             let versions = ids_at.as_ref().map(|ids| {
                 let versions = positions.by_ref().take(rows).map(|position| ids.at(position) as i64);

@@ -1,5 +1,6 @@
 //! Batches as they are stored, where a column is known by its field's id and not by its name.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -13,14 +14,34 @@ use quire_proto::Stamp;
 
 pub type Batches = BoxStream<'static, Result<RecordBatch>>;
 
+/// How many schemas a thread keeps. One costs more to make than a row does to read.
+const KEPT_SCHEMAS: usize = 8;
+
+thread_local! {
+    /// The latest first.
+    static SCHEMAS: RefCell<Vec<(Vec<Field>, SchemaRef)>> = const { RefCell::new(Vec::new()) };
+}
+
 /// Every column may hold NULL, so that a change of constraints needs no new layout.
-pub(crate) fn stored_schema<'a>(fields: impl IntoIterator<Item = &'a Field>) -> SchemaRef {
+pub(crate) fn stored_schema<'a>(fields: impl IntoIterator<Item = &'a Field> + Clone) -> SchemaRef {
+    let is_same = |(a, b): (&Field, &Field)| (a.id, &a.ty, &a.name) == (b.id, &b.ty, &b.name);
     let stored = |field: &Field| {
         let mut column = field.ty.arrow_field(&field.name, true);
         column.metadata_mut().insert(PARQUET_FIELD_ID_META_KEY.into(), field.id.to_string());
         column
     };
-    Arc::new(Schema::new(fields.into_iter().map(stored).collect::<Vec<_>>()))
+    SCHEMAS.with_borrow_mut(|kept| {
+        let fields = || fields.clone().into_iter();
+        let fits = |known: &[Field]| known.len() == fields().count() && known.iter().zip(fields()).all(is_same);
+        match kept.iter().position(|(known, _)| fits(known)) {
+            Some(place) => kept[..=place].rotate_right(1),
+            None => {
+                kept.truncate(KEPT_SCHEMAS - 1);
+                kept.insert(0, (fields().cloned().collect(), Schema::new(Vec::from_iter(fields().map(stored))).into()));
+            }
+        }
+        kept[0].1.clone()
+    })
 }
 
 /// The columns, which have their fields' types, as a batch that can be stored.

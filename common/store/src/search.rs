@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use futures::stream::{self, BoxStream};
+use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use quire_index::text::{self, Analyzer, Found, List, Place, Query, Scorer, Tally};
 use quire_index::vector::{self, Method, Metric, Precision};
@@ -13,13 +13,12 @@ use quire_model::{Field, Result};
 use quire_proto::File;
 use roaring::RoaringBitmap;
 
+use crate::files::READS_AT_ONCE;
 use crate::sides::{Side, read_texts};
 use crate::{Allowed, Files, bitmaps};
 
 /// Rows with no index are searched in pieces of this many, which can run side by side.
 const PIECE_ROWS: u32 = 32 << 10;
-/// Ranges of a file that are asked for together.
-const READS_AT_ONCE: usize = 32;
 
 /// What is searched: a value for each row.
 pub struct Searched {
@@ -158,16 +157,17 @@ impl Allowed {
             let bytes = directory.memory_bytes();
             Ok((directory, bytes))
         };
-        let directory = files.cache.decoded(file.path.clone(), open).await?;
+        let directory = files.cache.decoded(&file.path, open).await?;
         let shifted = (first > 0).then(|| bitmaps::shifted_down(&self.positions, first));
         let allowed = shifted.as_ref().unwrap_or(&self.positions);
         let (rows, method) = directory.shortlist(query, allowed, wanted.count, precision);
-        let reads = stream::iter(rows.clone()).map(|row| files.read(file, directory.locate(row)));
-        let (mut reads, mut rows, mut vector) = (reads.buffered(READS_AT_ONCE), rows.into_iter(), Vec::new());
-        let (distance, mut best) = (metric.from(query), wanted.collector());
-        while let Some((bytes, row)) = reads.try_next().await?.zip(rows.next()) {
-            vector::decode_vector(&bytes, &mut vector);
-            best.offer(-distance(&vector), first + row);
+        let (distance, mut best, mut vector) = (metric.from(query), wanted.collector(), Vec::new());
+        for rows in rows.chunks(READS_AT_ONCE) {
+            let read = files.read_all(file, rows.iter().map(|row| directory.locate(*row)).collect()).await?;
+            for (bytes, row) in read.iter().zip(rows) {
+                vector::decode_vector(bytes, &mut vector);
+                best.offer(-distance(&vector), first + row);
+            }
         }
         Ok(Neighbours {
             hits: self.by_version(best.finish()).await?,
@@ -184,13 +184,16 @@ async fn find_terms(files: &Files, file: &File, query: &Query) -> Result<Found> 
         let bytes = directory.memory_bytes();
         Ok((directory, bytes))
     };
-    let (directory, has_phrase) = (files.cache.decoded(file.path.clone(), open).await?, query.has_phrase());
-    let read = |Place { count, postings, positions }| async move {
-        let positions = files.read(file, if has_phrase { positions } else { 0..0 }).await?;
-        Result::<_>::Ok(List { count, postings: files.read(file, postings).await?, positions })
-    };
+    let (directory, has_phrase) = (files.cache.decoded(&file.path, open).await?, query.has_phrase());
     let places = Vec::from_iter(query.terms.iter().map(|term| directory.locate(term)));
-    Ok(Found { lists: stream::iter(places).map(read).buffered(READS_AT_ONCE).try_collect().await?, directory })
+    let ranges = |place: &Place| [place.postings.clone(), if has_phrase { place.positions.clone() } else { 0..0 }];
+    let read = files.read_all(file, places.iter().flat_map(ranges).collect()).await?;
+    let lists = places.iter().zip(read.as_chunks().0).map(|(place, [postings, positions])| List {
+        count: place.count,
+        postings: postings.clone(),
+        positions: positions.clone(),
+    });
+    Ok(Found { lists: lists.collect(), directory })
 }
 
 impl TextPiece {

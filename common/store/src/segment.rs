@@ -57,7 +57,7 @@ fn failure(file: &File, cause: &ParquetError) -> Error {
 
 impl Footer {
     pub(crate) async fn of(files: &Files, file: &Arc<File>) -> Result<Arc<Self>> {
-        files.cache.decoded(file.path.clone(), || Box::pin(Self::read(files, file))).await
+        files.cache.decoded(&file.path, || Self::read(files, file)).await
     }
 
     async fn read(files: &Files, file: &Arc<File>) -> Result<(Self, usize)> {

@@ -30,9 +30,7 @@ impl Side {
         let side = |field: &Field| {
             Ok(match Metric::named(&index.method) {
                 Some(metric) => Self::Vectors(field.clone(), metric),
-                None if index.method == Table::SEARCH => {
-                    Self::Text(field.clone(), Analyzer::of_field(&field.arrow())?.into())
-                }
+                None if index.method == Table::SEARCH => Self::Text(field.clone(), Analyzer::of_field(&field.arrow())?),
                 None => Self::Values(field.clone()),
             })
         };

@@ -35,7 +35,7 @@ impl Versions {
             let bytes = file.bytes as usize + size_of_val(versions.runs.as_slice());
             Ok((versions, bytes))
         };
-        files.cache.decoded(file.path.clone(), read).await
+        files.cache.decoded(&file.path, read).await
     }
 
     pub fn at(&self, position: u32) -> u64 {

@@ -18,7 +18,8 @@ use super::encode::{EPOCH_DAYS, EPOCH_MICROS, JSONB_VERSION, NEGATIVE};
 use super::link::take_value;
 use crate::parameters::Parameter;
 
-type Cells<'a> = [Option<&'a [u8]>];
+type Cell<'a> = Option<&'a [u8]>;
+type Cells<'a> = [Cell<'a>];
 
 /// As many as a list's type can have.
 const MAX_DIMENSIONS: usize = 6;
@@ -42,7 +43,7 @@ fn from_text(oid: u32, given: &str, field: &Field) -> Result<ArrayRef> {
     match find(oid).map(|(ty, is_list)| (ty.oid, is_list)) {
         Some((NUMERIC, false)) => read(&text::narrowest_decimal([given])),
         Some((NUMERIC, true)) => read(&Type::List(text::narrowest_decimal(given.split(['{', ',', '}', '"'])).into())),
-        Some((VECTOR, false)) => read(&Type::parse(&format!("vector({})", given.split(',').count()))?),
+        Some((VECTOR, false)) => read(&Type::vector(given.split(',').count() as u64)?),
         // Drivers write their own zone's offset after what their clock shows, and count on its being passed over.
         Some((TIMESTAMP, false)) if let Some(instant) = text::instant(given.trim()) => {
             convert(&(Arc::new(TimestampMicrosecondArray::from(vec![instant.local_micros])) as _), &Type::Timestamp)
@@ -175,19 +176,18 @@ fn vectors(cells: &Cells) -> Result<ArrayRef> {
         (rest.len() == 4 * usize::from(u16::from_be_bytes([*high, *low]))).then_some(rest.len() / 4)
     };
     let lengths: Vec<_> = each(VECTOR, cells, floats)?;
-    let values =
-        cells.iter().flatten().flat_map(|bytes| bytes[4..].as_chunks().0).map(|word| f32::from_be_bytes(*word));
-    let first = lengths.iter().flatten().next().map(|dimensions| Type::parse(&format!("vector({dimensions})")));
-    let lists = nested(
-        Arc::new(Float32Array::from_iter_values(values)),
-        lengths.iter().map(|length| length.unwrap_or(0)),
-        Some(cells),
-    )?;
+    let mut values = Vec::with_capacity(lengths.iter().flatten().sum());
+    for bytes in cells.iter().flatten() {
+        values.extend(bytes[4..].as_chunks().0.iter().map(|word| f32::from_be_bytes(*word)));
+    }
+    let first = lengths.iter().flatten().next().map(|dimensions| Type::vector(*dimensions as u64));
+    let lists =
+        nested(Arc::new(Float32Array::from(values)), lengths.iter().map(|length| length.unwrap_or(0)), Some(cells))?;
     first.map_or(Ok(lists.clone()), |ty| convert(&lists, &ty?))
 }
 
 /// The length of each of its dimensions, and its items.
-fn list(mut bytes: &[u8]) -> Option<(Vec<usize>, Vec<Option<&[u8]>>)> {
+fn list(mut bytes: &[u8]) -> Option<(Vec<usize>, Vec<Cell<'_>>)> {
     let mut word = || bytes.try_get_u32().ok().map(|word| word as usize);
     let (dimensions, _, _) = (word().filter(|dimensions| *dimensions <= MAX_DIMENSIONS)?, word()?, word()?);
     let mut lengths = (0..dimensions).map(|_| Some(word().zip(word())?.0)).collect::<Option<Vec<_>>>()?;

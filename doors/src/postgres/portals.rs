@@ -22,6 +22,7 @@ const MAX_PARAMETER_BYTES: usize = 256 << 20;
 pub(super) struct Portal {
     prepared: Arc<Prepared>,
     parameters: Option<RecordBatch>,
+    /// Counted only if it has a name.
     parameter_bytes: usize,
     /// Of its columns.
     formats: Vec<i16>,
@@ -34,11 +35,10 @@ pub(super) struct Portal {
 
 impl Portal {
     fn of(prepared: Arc<Prepared>, parameters: Option<RecordBatch>, formats: Vec<i16>) -> Self {
-        let parameter_bytes = parameters.as_ref().map_or(0, ipc::weight);
         Self {
             prepared,
             parameters,
-            parameter_bytes,
+            parameter_bytes: 0,
             formats,
             cursor: None,
             outlasts_transaction: false,
@@ -111,12 +111,13 @@ impl Session<'_> {
         self.keep(name, Portal::of(prepared, parameters, bind.result_column_format_codes))
     }
 
-    fn keep(&mut self, name: String, portal: Portal) -> Result<()> {
+    fn keep(&mut self, name: String, mut portal: Portal) -> Result<()> {
         if !name.is_empty() {
             if self.portals.contains_key(&name) {
                 refuse!(DuplicateCursor, "portal or cursor {} exists already", shown(&name));
             }
             quire_model::names::check(&name)?;
+            portal.parameter_bytes = portal.parameters.as_ref().map_or(0, ipc::weight);
             let bytes: usize = self.portals.values().chain([&portal]).map(|portal| portal.parameter_bytes).sum();
             if self.portals.len() >= MAX_PORTALS || bytes > MAX_PARAMETER_BYTES {
                 let mebibytes = MAX_PARAMETER_BYTES >> 20;

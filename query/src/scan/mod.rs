@@ -36,7 +36,7 @@ use crate::when::When;
 
 #[derive(Clone)]
 pub(crate) struct TableScan {
-    pub scope: Scope,
+    pub scope: Arc<Scope>,
     pub table: Arc<Table>,
     pub layout: Arc<Layout>,
     when: When,
@@ -99,21 +99,16 @@ impl TableScan {
             field.not_null &=
                 field.not_null_since == 0 || (when == When::default() && field.not_null_since <= scope.now.0)
         });
-        Self { commands: commands.into(), ..Self::with_layout(scope, table, Layout::of(fields), when) }
+        Self {
+            commands: commands.into(),
+            ..Self::with_layout(Arc::new(scope.clone()), table, Layout::of(fields), when)
+        }
     }
 
     /// For a read that no plan is made for, and that so never relies on a field's being not NULL.
-    pub fn with_layout(scope: &Scope, table: &Arc<Table>, layout: Arc<Layout>, when: When) -> Self {
+    pub fn with_layout(scope: Arc<Scope>, table: &Arc<Table>, layout: Arc<Layout>, when: When) -> Self {
         let commands = Cow::Borrowed(&[Right::Select][..]);
-        Self {
-            scope: scope.clone(),
-            table: table.clone(),
-            layout,
-            when,
-            commands,
-            chosen: None,
-            paths: BTreeSet::new(),
-        }
+        Self { scope, table: table.clone(), layout, when, commands, chosen: None, paths: BTreeSet::new() }
     }
 
     /// Where the key's fields are among the columns, if no two rows can share them.

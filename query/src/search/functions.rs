@@ -91,7 +91,7 @@ pub(crate) fn conform(
                 refuse!(TypeMismatch, "a text search takes text, not a value of type {}", Type::of(&field)?);
             }
         }
-        call.analyzer = Analyzer::of_field(&args[0].to_field(schema).refused()?.1)?.into();
+        call.analyzer = Analyzer::of_field(&args[0].to_field(schema).refused()?.1)?;
     }
     if matches!(call.kind, Kind::Distance(_) | Kind::Product | Kind::Hybrid) {
         as_vectors(engine, &mut args[wanted - 2..], schema)?;

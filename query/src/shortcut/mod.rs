@@ -31,7 +31,7 @@ enum Known {
 }
 
 /// The query's whole result. `None` if it has to be planned.
-pub async fn shortcut(scope: &Scope, select: &Select) -> Result<Option<RecordBatch>> {
+pub async fn shortcut(scope: &Arc<Scope>, select: &Select) -> Result<Option<RecordBatch>> {
     let Ok(branch) = &scope.branch else { return Ok(None) };
     let (stamp, known) = ((scope.catalog.version, branch.id), select.memo.0.lock().clone());
     let shape = match known {

@@ -62,10 +62,10 @@ impl Operand {
 }
 
 impl Shape {
-    pub async fn run(&self, scope: &Scope) -> Result<Option<RecordBatch>> {
+    pub async fn run(&self, scope: &Arc<Scope>) -> Result<Option<RecordBatch>> {
         let (table, when) = (scope.table(&self.table.name)?, When::of_statement(scope)?);
         scope.require(when.rights(), table.id, &table.name)?;
-        let scan = TableScan::with_layout(scope, table, self.layout.clone(), when);
+        let scan = TableScan::with_layout(scope.clone(), table, self.layout.clone(), when);
         let rows = match &self.way {
             Way::Key { index, fields, values } => self.by_key(&scan, index.as_ref(), fields, values).await?,
             Way::Search(search) => Box::pin(self.by_search(&scan, search)).await?,

@@ -79,8 +79,8 @@ impl<'a> Builder<'a> {
     /// Replaces the time that stands for the commit. As a start it becomes NULL. NULL as an end means none, so such
     /// a row gets no end, and is closed.
     fn with_commit(&mut self, rows: RecordBatch) -> Result<RecordBatch> {
-        let [Ok(from), Ok(to)] =
-            [SystemField::ValidFrom, SystemField::ValidTo].map(|end| rows.schema_ref().index_of(end.name()))
+        let [Some((from, _)), Some((to, _))] =
+            [SystemField::ValidFrom, SystemField::ValidTo].map(|end| rows.schema_ref().column_with_name(end.name()))
         else {
             return Ok(rows);
         };

@@ -13,15 +13,15 @@ mod rights;
 mod shape;
 mod values;
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Int64Array, RecordBatch};
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{Schema, SchemaRef};
 pub(crate) use formulas::{check_formula, default_formula};
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::names::shown;
 use quire_model::settings::Durability;
-use quire_model::{Field, FieldId, Period, Result, SystemField, Table, TableId, Type, error, refuse};
+use quire_model::{Field, FieldId, Period, Result, SystemField, Table, TableId, Type, error, ipc, refuse};
 use quire_proto::{CommitReply, CommitRequest, Right, Stamp};
 use quire_store::{Closing, OnOverlap, Staging};
 pub use repeats::{First, first_with, remember};
@@ -64,11 +64,11 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
             let (inputs, rows) = source_rows(scope, table, fields, source).await?;
             insert(scope, table, alias, inputs, rows, on_conflict, reads).await?
         }
-        Action::Update { change, from } => replace::update(scope, target, change, from, reads).await?,
+        Action::Update { change, from } => Box::pin(replace::update(scope, target, change, from, reads)).await?,
         Action::Delete { condition, using } => {
-            replace::delete(scope, target, condition.as_deref(), using, returning.as_mut()).await?
+            Box::pin(replace::delete(scope, target, condition.as_deref(), using, returning.as_mut())).await?
         }
-        Action::Truncate(_) => replace::delete(scope, target, None, &[], None).await?,
+        Action::Truncate(_) => Box::pin(replace::delete(scope, target, None, &[], None)).await?,
     }];
     if let Action::Truncate(others) = &write.action {
         for name in others {
@@ -76,7 +76,8 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
             rights::require(scope, other, write)?;
             if tables.iter().all(|built| built.table.id != other.id) {
                 tables.push(
-                    replace::delete(scope, Target { table: other, alias: name, portion }, None, &[], None).await?,
+                    Box::pin(replace::delete(scope, Target { table: other, alias: name, portion }, None, &[], None))
+                        .await?,
                 );
             }
         }
@@ -98,8 +99,11 @@ pub fn describe(scope: &Scope, write: &Write) -> Result<SchemaRef> {
 
 /// The result of a write without `RETURNING`.
 pub fn summary(count: u64, commit: Option<u64>) -> Result<Rows> {
+    static SCHEMA: LazyLock<SchemaRef> = LazyLock::new(|| {
+        Schema::new(["count", "commit_id"].map(|name| Type::Int.arrow_field(name, true)).to_vec()).into()
+    });
     let column = |value: Option<u64>| Arc::new(Int64Array::from(vec![value.map(|value| value as i64)])) as _;
-    Rows::of(vec![("count", column(Some(count))), ("commit_id", column(commit))])
+    ipc::batch(SCHEMA.clone(), vec![column(Some(count)), column(commit)], 1).map(Rows::ready)
 }
 
 /// The rows that a [`Fill`] names, if it names a query.
@@ -245,9 +249,9 @@ async fn insert(
     });
     let mut builder = Builder::new(scope, table, rules.collect())?;
     let replacer = match on_conflict {
-        OnConflict::DoUpdate(_, change) => {
-            Some(Replacer::new(scope, table, alias, target.as_ref().unwrap_or(&table.key), change, &shape).await?)
-        }
+        OnConflict::DoUpdate(_, change) => Some(
+            Box::pin(Replacer::new(scope, table, alias, target.as_ref().unwrap_or(&table.key), change, &shape)).await?,
+        ),
         _ => None,
     };
     let mut earlier_rows = 0;
@@ -262,7 +266,7 @@ async fn insert(
         let proposed = shape.apply(&batch).await.map_err(|refusal| refusal.after_rows(earlier_rows))?;
         earlier_rows += batch.num_rows() as u64;
         match &replacer {
-            Some(replacer) => replacer.insert_or_update(proposed, &mut builder).await?,
+            Some(replacer) => Box::pin(replacer.insert_or_update(proposed, &mut builder)).await?,
             None => builder.push(proposed).await?,
         }
     }

@@ -1,7 +1,9 @@
 //! Turns text into terms.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use quire_model::names::{shown, suggestion};
 use quire_model::{Result, error, refuse};
@@ -14,6 +16,7 @@ use unicode_segmentation::UnicodeSegmentation;
 /// A longer token stands for itself by its hash, and is not stemmed.
 const MAX_TERM_BYTES: usize = 128;
 const MAX_FILTERS: usize = 16;
+const DEFAULT_FILTER: &str = "lowercase";
 const FILTERS: [&str; 4] = ["lowercase", "ascii", "stemmer", "stopwords"];
 
 /// Each with the code of its stop words.
@@ -52,16 +55,21 @@ pub struct Analyzer {
 
 impl Default for Analyzer {
     fn default() -> Self {
-        Self::new(&["lowercase".into()]).expect("the filter exists")
+        Self::new(&[DEFAULT_FILTER.into()]).expect("the filter exists")
     }
 }
 
 impl Analyzer {
-    pub fn of_field(field: &arrow::datatypes::Field) -> Result<Self> {
-        match field.metadata().get(quire_model::Field::FILTERS_KEY) {
-            Some(filters) => Self::new(&Vec::from_iter(filters.split_whitespace().map(String::from))),
-            None => Ok(Self::default()),
-        }
+    /// Each thread keeps its last, since every search asks for one, and stop words take long to make.
+    pub fn of_field(field: &arrow::datatypes::Field) -> Result<Arc<Self>> {
+        thread_local!(static LAST: Cell<Option<(String, Arc<Analyzer>)>> = const { Cell::new(None) });
+        let filters = field.metadata().get(quire_model::Field::FILTERS_KEY).map_or(DEFAULT_FILTER, String::as_str);
+        let (filters, analyzer) = match LAST.take().filter(|(known, _)| known == filters) {
+            Some(last) => last,
+            None => (filters.into(), Self::new(&Vec::from_iter(filters.split_whitespace().map(String::from)))?.into()),
+        };
+        LAST.set(Some((filters, analyzer.clone())));
+        Ok(analyzer)
     }
 
     /// Each filter is a name, such as `ascii`, or a name and a language, such as `stemmer(english)`.

@@ -14,6 +14,13 @@ use super::text;
 use crate::{Error, Result, Type, error};
 
 pub(super) fn convert(array: &ArrayRef, to: &Type) -> Result<ArrayRef> {
+    let is_sound = |items: &Float32Array| items.values().iter().fold(true, |all, value| all & value.is_finite());
+    if let Some(vectors) = array.as_fixed_size_list_opt().filter(|_| *array.data_type() == to.arrow())
+        && vectors.null_count() + vectors.values().null_count() == 0
+        && is_sound(vectors.values().as_primitive())
+    {
+        return Ok(array.clone());
+    }
     let list = match array.data_type() {
         DataType::LargeList(item) | DataType::FixedSizeList(item, _) => cast(array, &DataType::List(item.clone()))?,
         _ => array.clone(),

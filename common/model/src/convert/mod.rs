@@ -25,6 +25,8 @@ pub fn convert(array: &ArrayRef, to: &Type) -> Result<ArrayRef> {
     let is_time = matches!(from, From::Date32 | From::Date64 | From::Timestamp(..));
     let is_binary = matches!(from, From::Binary | From::LargeBinary | From::BinaryView | From::FixedSizeBinary(_));
     let converted = match (from, to) {
+        (From::Int64, Type::Int) | (From::Float64, Type::Float) => return Ok(array.clone()),
+        (From::Utf8View, Type::String) => array.clone(),
         (From::Null, _) => new_null_array(&to.arrow(), array.len()),
         (From::Dictionary(_, values), _) => return convert(&cast(array, values)?, to),
         (From::RunEndEncoded(_, values), _) => return convert(&cast(array, values.data_type())?, to),

@@ -45,6 +45,10 @@ pub fn column<'a>(cells: impl Iterator<Item = Option<&'a str>>, ty: &Type) -> Re
         }
         Type::String | Type::Uuid | Type::Json => {
             let mut values = StringViewBuilder::with_capacity(rows);
+            // A lone value then gets a block of its own size.
+            if cells.size_hint().1 == Some(1) {
+                values = values.with_fixed_block_size(1);
+            }
             match ty {
                 Type::Uuid => each(cells, ty, uuid, |value| values.append_option(value))?,
                 Type::Json => each(cells, ty, json::valid, |value| values.append_option(value))?,
