@@ -41,8 +41,9 @@ impl AsyncDB for Database {
         };
         if self.flushes {
             let root = self.node.lock().await.as_ref().unwrap().connect();
-            if let Err(refusal) = if self.client.user == "root" { &self.client } else { &root }.attempt("COMPACT").await
-            {
+            let may_write = async || self.client.attempt("SHOW transaction_read_only").await != Ok(vec!["on".into()]);
+            let client = if self.client.user == "root" && may_write().await { &self.client } else { &root };
+            if let Err(refusal) = client.attempt("COMPACT").await {
                 assert!(["3D000", "25P02"].contains(&refusal.code.sqlstate()), "{refusal}");
             }
         }
