@@ -29,7 +29,7 @@ const WORDS: &[(&str, Code)] = &[
     ("not supported", Code::NotSupported),
 ];
 
-const OTHER_SUBQUERY: &str = "this form of subquery is not supported; write it as a join";
+pub(crate) const OTHER_SUBQUERY: &str = "this form of subquery is not supported; write it as a join";
 
 /// What DataFusion lacks, in its words and in ours.
 const LACKING: &[(&str, &str)] = &[

@@ -66,6 +66,11 @@ pub fn find(oid: u32) -> Option<(&'static WireType, bool)> {
     ALL.iter().find(|ty| ty.oid == oid || ty.list_oid == oid).map(|ty| (ty, ty.list_oid == oid))
 }
 
+/// Of a value of the type with this number; -1 if that varies.
+pub fn bytes(oid: u32) -> i16 {
+    find(oid).filter(|(_, is_list)| !is_list).map_or(-1, |(ty, _)| ty.bytes)
+}
+
 fn list_of(oid: u32) -> u32 {
     find(oid).map_or(oid, |(ty, _)| ty.list_oid)
 }

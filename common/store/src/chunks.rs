@@ -22,11 +22,11 @@ pub(crate) fn are_few(positions: &RoaringBitmap, fields: usize) -> bool {
     positions.len() * fields.max(1) as u64 <= FEW_VALUES
 }
 
-pub(crate) fn chunk_rows(value_bytes: usize) -> u32 {
-    (CHUNK_BYTES / value_bytes.max(1)).clamp(1, CHUNK_ROWS) as u32
-}
-
 impl Footer {
+    fn chunk_rows(&self, field: FieldId) -> u32 {
+        (CHUNK_BYTES / self.width(field).max(1)).clamp(1, CHUNK_ROWS) as u32
+    }
+
     /// The columns with these ids, in that order.
     pub(crate) async fn few_rows(
         &self,

@@ -80,10 +80,7 @@ impl Draft {
             .map(|segment| Part::of_segment(segment, &self.staging.files.pins))
             .collect::<Result<Vec<_>>>()?;
         if let Some(first) = self.held.first() {
-            let rows = match self.held.len() {
-                1 => ipc::compacted(first)?,
-                _ => ipc::compacted(&concat_batches(first.schema_ref(), &self.held)?)?,
-            };
+            let rows = ipc::compacted(&concat_batches(first.schema_ref(), &self.held)?)?;
             parts.push(Part::in_memory(rows, key_fields.clone(), RoaringTreemap::new())?);
         }
         Ok(Written {

@@ -119,10 +119,6 @@ impl Footer {
         *self.widths[place].get_or_init(|| self.measure(place))
     }
 
-    pub(crate) fn chunk_rows(&self, field: FieldId) -> u32 {
-        crate::chunks::chunk_rows(self.width(field))
-    }
-
     fn measure(&self, place: usize) -> usize {
         let schema = self.metadata.parquet_schema();
         let leaves = (0..schema.num_columns()).filter(|leaf| schema.get_column_root_idx(*leaf) == place);

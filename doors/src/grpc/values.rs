@@ -98,7 +98,7 @@ fn type_told_by(kind: &Kind) -> Result<Type> {
         Kind::Text(_) => Type::String,
         Kind::Bytes(_) => Type::Bytes,
         Kind::Json(_) => Type::Json,
-        Kind::Vector(vector) => Type::parse(&format!("vector({})", vector.values.len()))?,
+        Kind::Vector(vector) => Type::vector(vector.values.len() as u64)?,
         Kind::List(list) => {
             let first = list.values.iter().find_map(|item| item.kind.as_ref());
             Type::parse(&format!("{}[]", first.map_or(Ok(Type::String), type_told_by)?))?

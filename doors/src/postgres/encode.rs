@@ -245,7 +245,7 @@ fn binary(out: &mut BytesMut, values: &ArrayRef, row: usize, oid: u32) -> Result
             vector.as_primitive::<Float32Type>().values().iter().for_each(|value| out.put_f32(*value));
         }
         (DataType::List(_), VECTOR) => {
-            let ty = Type::parse(&format!("vector({})", values.as_list::<i32>().value_length(row)))?;
+            let ty = Type::vector(values.as_list::<i32>().value_length(row) as u64)?;
             binary(out, &convert(&values.slice(row, 1), &ty)?, 0, VECTOR)?;
         }
         (DataType::List(_), _) => list_binary(out, values.as_list::<i32>().value(row), element_of(oid))?,

@@ -97,7 +97,7 @@ impl Session<'_> {
     pub fn describe_rows(&mut self, columns: Option<&[Column]>, formats: &[i16]) {
         let Some(columns) = columns else { return self.link.send(NoData::new()) };
         let fields = columns.iter().enumerate().map(|(place, Column { name, oid, modifier })| {
-            let bytes = wire_type::find(*oid).filter(|(_, is_list)| !is_list).map_or(-1, |(ty, _)| ty.bytes);
+            let bytes = wire_type::bytes(*oid);
             FieldDescription::new(name.clone(), 0, 0, *oid, bytes, *modifier, is_binary(formats, place).into())
         });
         self.link.send(RowDescription::new(fields.collect()));

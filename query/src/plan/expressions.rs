@@ -165,7 +165,7 @@ fn as_own_vector(value: &Expr, schema: &DFSchema) -> Planned<Option<Expr>> {
     }
     let Some(given) = value.as_literal().filter(|given| !given.is_null()) else { return Ok(None) };
     let list = convert(&given.to_array()?, &Type::List(Type::Float.into())).map_err(carried)?;
-    let ty = Type::parse(&format!("vector({})", list.as_list::<i32>().value_length(0)));
+    let ty = Type::vector(list.as_list::<i32>().value_length(0) as u64);
     Ok(Some(lit(ScalarValue::try_from_array(&ty.and_then(|ty| convert(&list, &ty)).map_err(carried)?, 0)?)))
 }
 

@@ -27,7 +27,7 @@ use parking_lot::Mutex;
 use quire_model::{Result, error, refuse};
 
 use super::kernels::ARRAY_OF;
-use crate::errors::{Refused, carried};
+use crate::errors::{OTHER_SUBQUERY, Refused, carried};
 use crate::output::DISTINCT_MARK;
 use crate::{Reservation, Scope};
 
@@ -358,7 +358,7 @@ impl ScalarUDFImpl for ByRow {
     }
 
     fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Planned<ColumnarValue> {
-        Err(carried(error!(NotSupported, "this form of subquery is not supported; write it as a join")))
+        Err(carried(error!(NotSupported, "{OTHER_SUBQUERY}")))
     }
 }
 

@@ -98,7 +98,7 @@ fn default_of(table: &str, field: &Field) -> Option<String> {
 
 pub(super) fn attributes(all: &Objects) -> Result<Rows> {
     let attribute = |of: u32, number: usize, name: &str, (ty, modifier): (u32, i32)| {
-        let bytes = wire_type::find(ty).filter(|(_, is_list)| !is_list).map_or(-1, |(ty, _)| ty.bytes);
+        let bytes = wire_type::bytes(ty);
         row! { attrelid: of, attnum: number, attname: name, atttypid: ty, atttypmod: modifier, attlen: bytes }
     };
     let stored = |of: u32, (field, number): (&Field, usize)| {

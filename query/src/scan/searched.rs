@@ -58,16 +58,13 @@ impl TableScan {
     /// The values of an expression over its columns, and any index that holds them.
     pub async fn searched(&self, value: &Expr, index: Option<&Index>, is_text: bool) -> Result<Arc<Searched>> {
         let fields = fields_read(value, &self.layout.fields);
-        let is_field = matches!(value, Expr::Column(_)) && fields.len() == 1;
-        let formula = (!is_field).then(|| Formula::over(&self.scope.engine, value.clone(), &fields)).transpose()?;
+        let formula = Formula::over(&self.scope.engine, value.clone(), &fields)?;
         let masks = self.scope.sight(&self.table, &self.commands).await?.masks;
         let searched = Searched {
             inputs: masks.inputs(&fields),
             side: index.map(|index| Side::of_index(&self.table, index)).transpose()?.and_then(|mut sides| sides.pop()),
             values: Box::new(move |read| {
-                let rows = masks.apply(&fields, read)?;
-                let values =
-                    formula.as_ref().map_or_else(|| Ok(rows.column(0).clone()), |made| made.evaluate(&rows))?;
+                let values = formula.evaluate(&masks.apply(&fields, read)?)?;
                 if is_text { convert(&values, &Type::String) } else { Ok(values) }
             }),
         };

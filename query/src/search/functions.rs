@@ -131,7 +131,7 @@ fn as_vectors(engine: &Engine, pair: &mut [Expr], schema: &DFSchema) -> Result<(
         }
         return Ok(());
     };
-    let ty = Type::parse(&format!("vector({dimensions})"))?;
+    let ty = Type::vector(dimensions as u64)?;
     for value in pair {
         *value = match value.as_literal() {
             Some(given) => {

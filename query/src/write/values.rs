@@ -86,9 +86,6 @@ async fn column(scope: &Scope, table: &Table, input: &Input, ty: &Type, mut cell
                 .map(Arc::new)?,
         });
     }
-    if let [piece] = &pieces[..] {
-        return Ok(piece.clone());
-    }
     Ok(concat(&pieces.iter().map(AsRef::as_ref).collect::<Vec<&dyn Array>>())?)
 }
 

@@ -5,6 +5,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Float32Type};
 use serde_json::value::RawValue;
 
+use super::lists::are_finite;
 use super::{Written, write_vector};
 use crate::{Result, Type, limits};
 
@@ -46,7 +47,9 @@ pub fn column(array: &ArrayRef, is_json: bool) -> Result<StringViewArray> {
     match array.data_type() {
         DataType::Dictionary(_, values) => column(&cast(array, values)?, is_json),
         text if is_json && super::is_text(text) => Ok(cast(array, &DataType::Utf8View)?.as_string_view().clone()),
-        DataType::FixedSizeList(item, _) if *item.data_type() == DataType::Float32 && is_finite(array) => {
+        DataType::FixedSizeList(item, _)
+            if *item.data_type() == DataType::Float32 && are_finite(array.as_fixed_size_list()) =>
+        {
             nested(array, |row, out| {
                 let _ = write_vector(out, array.as_fixed_size_list().value(row).as_primitive::<Float32Type>().values());
                 Ok(())
@@ -101,11 +104,6 @@ pub fn object(out: &mut String, members: &[(String, StringViewArray)], row: usiz
     let pairs =
         present.map(|(name, values)| (Some(&**name), if values.is_valid(row) { values.value(row) } else { "null" }));
     enclose(out, '{', pairs, '}');
-}
-
-fn is_finite(vectors: &ArrayRef) -> bool {
-    let values = vectors.as_fixed_size_list().values().as_primitive::<Float32Type>();
-    values.null_count() == 0 && values.values().iter().all(|value| value.is_finite())
 }
 
 fn nested(array: &ArrayRef, mut write: impl FnMut(usize, &mut String) -> Result<()>) -> Result<StringViewArray> {

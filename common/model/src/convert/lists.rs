@@ -13,11 +13,16 @@ use serde_json::value::RawValue;
 use super::text;
 use crate::{Error, Result, Type, error};
 
+/// Whether the vectors hold no NULL, NaN or infinity.
+pub(super) fn are_finite(vectors: &FixedSizeListArray) -> bool {
+    let values = vectors.values().as_primitive::<Float32Type>();
+    values.null_count() == 0 && values.values().iter().fold(true, |all, value| all & value.is_finite())
+}
+
 pub(super) fn convert(array: &ArrayRef, to: &Type) -> Result<ArrayRef> {
-    let is_sound = |items: &Float32Array| items.values().iter().fold(true, |all, value| all & value.is_finite());
     if let Some(vectors) = array.as_fixed_size_list_opt().filter(|_| *array.data_type() == to.arrow())
-        && vectors.null_count() + vectors.values().null_count() == 0
-        && is_sound(vectors.values().as_primitive())
+        && vectors.null_count() == 0
+        && are_finite(vectors)
     {
         return Ok(array.clone());
     }
