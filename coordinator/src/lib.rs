@@ -108,7 +108,7 @@ impl Coordinator {
         let this =
             Self { context, raft_id, raft, log, machine, grants, archive, sight, proposing, changing, failure, stop };
         let this = Arc::new(this);
-        if let Err(cause) = this.prepare().await {
+        if let Err(cause) = this.unless_halted(this.prepare()).await.flatten() {
             this.stop().await;
             return Err(cause);
         }
@@ -133,7 +133,7 @@ impl Coordinator {
             refuse!(BadParameter, "the folder is a coordinator's among others; serve it with its --cluster-secret");
         }
         self.form().await?;
-        tokio::select! { () = self.leads() => {}, cause = self.failed() => return Err(cause) }
+        self.leads().await;
         self.confirm_term().await?;
         self.check_store()?;
         if self.machine.read(|state| state.cluster().is_none()) {
@@ -210,12 +210,17 @@ impl Coordinator {
 
     /// Waits until a fault has stopped Raft, or the store has turned this coordinator away.
     pub async fn failed(&self) -> Error {
+        self.unless_halted(self.failure.wait()).await.map_or_else(|fault| fault, Error::clone)
+    }
+
+    /// Raft never answers a call that reaches it just as it stops.
+    async fn unless_halted<T>(&self, work: impl Future<Output = T>) -> Result<T> {
         let mut metrics = self.raft.metrics();
         let fault = async {
             let now = metrics.wait_for(|now| now.running_state.is_err()).await;
             now.map_or_else(stopped, |now| now.running_state.as_ref().map_or_else(stopped, |()| stopped("no cause")))
         };
-        tokio::select! { cause = fault => cause, cause = self.failure.wait() => cause.clone() }
+        tokio::select! { biased; done = work => Ok(done), cause = fault => Err(cause) }
     }
 
     pub async fn stop(&self) {
@@ -249,7 +254,8 @@ impl Coordinator {
             }
             Ok(term)
         };
-        timeout(self.patience(), confirm).await.unwrap_or_else(|_| Err(error!(Unavailable, "{node} has no quorum")))
+        let confirmed = self.unless_halted(timeout(self.patience(), confirm)).await?;
+        confirmed.unwrap_or_else(|_| Err(error!(Unavailable, "{node} has no quorum")))
     }
 
     /// As [`Coordinator::confirm_term`], of a state that is established.
@@ -264,7 +270,8 @@ impl Coordinator {
         let propose = async {
             let _alone = self.proposing.lock().await;
             self.log.make_room(command.encoded_len()).await?;
-            let written = self.raft.client_write(command).await;
+            let written = self.unless_halted(self.raft.client_write(command)).await;
+            let written = written.and_then(|written| written.map_err(stopped));
             written.map_err(|cause| error!(OutcomeUnknown, "the coordinator stopped during the change: {cause}"))?.data
         };
         timeout(self.patience(), propose)
