@@ -13,3 +13,25 @@ mod print;
 pub mod serve;
 mod shell;
 pub mod sql;
+
+use quire_model::Result;
+
+use crate::arguments::Command;
+
+/// Here and not in the binary, which would compile every command's future a second time.
+pub fn run(command: Command) -> Result<()> {
+    let runtime = node::runtime()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Serve(arguments) => serve::run(arguments).await,
+            Command::Sql(arguments) => sql::run(arguments).await,
+            Command::Load(arguments) => load::run(arguments).await,
+            Command::Cluster(arguments) => cluster::run(arguments).await,
+            Command::Mcp(arguments) => mcp::run(arguments).await,
+            Command::Demo => demo::run().await,
+        }
+    });
+    // All that must be durable is, so a query that is still computing need not be waited for.
+    runtime.shutdown_background();
+    outcome
+}

@@ -14,7 +14,7 @@ use quire_proto::KeyDirectory;
 use crate::Keys;
 
 pub const FORMAT: Format = Format { magic: *b"QKEY", version: 1 };
-const BLOCK_BYTES: usize = 2 << 10;
+const BLOCK_BYTES: usize = 1 << 10;
 
 /// The index's bytes, and its directory.
 pub fn build(keys: &Keys) -> (Bytes, Directory) {
@@ -155,15 +155,19 @@ fn shared_bytes(a: &[u8], b: &[u8]) -> usize {
 /// How many bytes its key shares with the one before, the rest of them, and the bits in which its position differs.
 #[inline(always)]
 fn take_entry<'a>(rest: &mut &'a [u8]) -> Result<(usize, &'a [u8], u32)> {
-    let number = |rest: &mut &[u8]| match rest.first()? {
-        ..0x80 => rest.split_off_first().map(|byte| usize::from(*byte)),
-        _ => decode_varint(rest).ok().map(|number| number as usize),
-    };
-    let mut entry = || {
-        let (shared, fresh) = (number(rest)?, number(rest)?);
-        Some((shared, rest.split_off(..fresh)?, number(rest)? as u32))
-    };
-    entry().ok_or_else(|| error!(Damaged, "a block of a key index is damaged"))
+    if let [shared @ ..0x80, fresh @ ..0x80, after @ ..] = *rest
+        && let Some((fresh, [flipped @ ..0x80, after @ ..])) = after.split_at_checked(usize::from(*fresh))
+    {
+        *rest = after;
+        return Ok((usize::from(*shared), fresh, u32::from(*flipped)));
+    }
+    take_long_entry(rest).ok_or_else(|| error!(Damaged, "a block of a key index is damaged"))
+}
+
+/// For one in which a number takes more than a byte.
+fn take_long_entry<'a>(rest: &mut &'a [u8]) -> Option<(usize, &'a [u8], u32)> {
+    let (shared, fresh) = (decode_varint(rest).ok()?, decode_varint(rest).ok()?);
+    Some((shared as usize, rest.split_off(..fresh as usize)?, decode_varint(rest).ok()? as u32))
 }
 
 #[cfg(test)]
