@@ -41,6 +41,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "catalog",
         "storage",
         "search",
+        "streams",
+        "reader",
         "cluster",
         "coordinator",
         "raft",

@@ -13,5 +13,6 @@ mod scripts;
 mod search;
 mod secrecy;
 mod shortcuts;
+mod streams;
 mod transactions;
 mod writer;

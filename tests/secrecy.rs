@@ -12,7 +12,9 @@ const SET_UP: &str = "DEFINE USER ada TENANT 'north';
     DEFINE INDEX by_n ON t FIELDS n; DEFINE INDEX by_words ON t FIELDS body SEARCH;
     DEFINE INDEX by_place ON t FIELDS at VECTOR cosine; GRANT ALL ON t TO ada;
     DEFINE POLICY own ON t USING (owner = current_user); DEFINE MASK no_pin ON t FIELD pin USING (k % 3);
-    DEFINE VIEW v AS SELECT k, 100 / (n - 13) AS share FROM t; GRANT ALL ON v TO ada";
+    DEFINE VIEW v AS SELECT k, 100 / (n - 13) AS share FROM t; GRANT ALL ON v TO ada;
+    DEFINE TOPIC q; DEFINE CONSUMER GROUP 'g' ON TOPIC q; GRANT SELECT ON q TO ada;
+    DEFINE POLICY own ON q USING (key = current_user)";
 
 /// Only a hidden row has `n = 13`, or an `s` that is no number. The last two fail on visible rows too.
 const CONDITIONS: [&str; 16] = [
@@ -34,7 +36,8 @@ const CONDITIONS: [&str; 16] = [
     "100 / (n - #) > 0",
 ];
 
-const READS: [&str; 15] = [
+const READS: [&str; 16] = [
+    "SELECT _offset FROM q WHERE _offset > # AND (payload->>'s')::int > # ORDER BY 1",
     "SELECT k, search::score(body, 'all w# w#') AS score FROM t WHERE ? ORDER BY score DESC, k LIMIT 3",
     "SELECT k, search::snippet(body, 'w#'), search::score(body, 'all') FROM t WHERE body MATCHES 'all' ORDER BY k",
     "SELECT k, at <=> [#, 9] AS d FROM t WHERE ? ORDER BY d, k LIMIT 3 APPROXIMATE",
@@ -65,6 +68,7 @@ fn statement(random: &mut StdRng) -> String {
         0..2 => WRITES.choose(random).unwrap().to_string(),
         2 => format!("EXPLAIN {read}"),
         3..5 => format!("EXPLAIN ANALYZE {read}"),
+        5 => "READ FROM q GROUP 'g' LIMIT 2".into(),
         _ => read.to_string(),
     };
     let shape = shape.replace('?', CONDITIONS.choose(random).unwrap());
@@ -100,6 +104,13 @@ async fn fill(root: &Client, hides: bool, random: &mut StdRng) {
         }
         root.run(&format!("INSERT INTO {fields} VALUES {}", rows.join(", "))).await;
     }
+    // Both sides have hidden messages, since offsets show how many there are.
+    let hidden = if hides { "'\"classified' || repeat('!', 2000) || '\"'" } else { "'0'" };
+    root.run(&format!(
+        "INSERT INTO q SELECT CASE value % 3 WHEN 0 THEN 'bob' ELSE 'ada' END,
+        '{{\"s\": ' || CASE value % 3 WHEN 0 THEN {hidden} ELSE value::string END || '}}' FROM generate_series(1, 90)"
+    ))
+    .await;
     if hides {
         root.run("ALTER USER root TENANT 'south'").await;
         root.run(

@@ -4,9 +4,9 @@ mod order;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
-use crate::history::{Event, History, Stored, Work, leaves_doubt};
+use crate::history::{Event, History, Stored, Streamed, Work, leaves_doubt};
 
 type Checker = fn(&History) -> Vec<String>;
 
@@ -22,10 +22,11 @@ const CHECKERS: [(&str, Checker); 8] = [
 ];
 
 /// Each checker's claim, and the findings against it.
-pub type Verdicts = [(&'static str, Vec<String>); CHECKERS.len()];
+pub type Verdicts = Vec<(&'static str, Vec<String>)>;
 
 pub fn check(history: &History) -> Verdicts {
-    CHECKERS.map(|(claim, checker)| (claim, checker(history)))
+    let of_stream = history.streamed.as_ref().map(|_| ("each message lands once, in order", messages as Checker));
+    CHECKERS.into_iter().chain(of_stream).map(|(claim, checker)| (claim, checker(history))).collect()
 }
 
 fn told(event: &Event) -> String {
@@ -107,6 +108,26 @@ fn rights(history: &History) -> Vec<String> {
 fn indexes(history: &History) -> Vec<String> {
     let differs = |event: &&Event| matches!(&event.work, Work::Search { by_index, by_scan, .. } if by_index != by_scan);
     history.events.iter().filter(differs).map(told).collect()
+}
+
+/// Messages of one key that share a batch leave one version, so only a key that is sent once shows every loss.
+fn messages(history: &History) -> Vec<String> {
+    let Some(Streamed { sent, versions, letters }) = &history.streamed else { return Vec::new() };
+    let (mut by_key, mut findings) = (BTreeMap::<_, [Vec<i64>; 2]>::new(), Vec::new());
+    sent.iter().for_each(|(key, number)| by_key.entry(*key).or_default()[0].push(*number));
+    versions.iter().for_each(|(key, number)| by_key.entry(Some(*key)).or_default()[1].push(*number));
+    let [bad, _] = by_key.remove(&None).unwrap_or_default();
+    for (key, [sent, held]) in by_key.iter().filter_map(|(key, both)| Some(((*key)?, both))) {
+        let is_right =
+            held.is_sorted_by(|a, b| a < b) && held.last() == sent.last() && held.iter().all(|one| sent.contains(one));
+        findings.extend((!is_right).then(|| format!("key {key} was sent {sent:?}, and has the versions {held:?}")));
+    }
+    let mut letters = letters.clone();
+    letters.sort_unstable();
+    findings.extend(
+        (letters != bad).then(|| format!("the bad messages were {bad:?}, and the dead letters are {letters:?}")),
+    );
+    findings
 }
 
 /// A call that hangs is `57014`, which no fault allows.

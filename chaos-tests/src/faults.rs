@@ -54,6 +54,8 @@ pub enum Scenario {
     AllKilled,
     /// Each coordinator, writer and indexer in turn gets SIGTERM; no client may see an error
     RollingRestart,
+    /// A reader is killed or paused, and while Kafka moves its partitions, so are the writer and the other reader
+    ConsumersStruck,
     /// Any of these in each round, at times under a failing store or wrong clocks too
     Mixed,
 }
@@ -63,12 +65,18 @@ impl Scenario {
         self.to_possible_value().map_or(String::new(), |value| value.get_name().into())
     }
 
+    pub fn has_consumer(self) -> bool {
+        matches!(self, Self::ConsumersStruck | Self::Mixed)
+    }
+
     /// The errors that a client may see.
     fn tolerated(self) -> Vec<Code> {
         let passing = [Code::Conflict, Code::OutcomeUnknown, Code::Unavailable, Code::QueueFull];
         match self {
             Self::None | Self::RollingRestart => vec![Code::Conflict],
-            Self::ReaderKilled | Self::AllKilled => [&passing[..], &[Code::ConnectionLost]].concat(),
+            Self::ReaderKilled | Self::AllKilled | Self::ConsumersStruck => {
+                [&passing[..], &[Code::ConnectionLost]].concat()
+            }
             Self::BytesDamaged => [&passing[..], &[Code::ConnectionLost, Code::Damaged]].concat(),
             _ => passing.into(),
         }
@@ -113,6 +121,28 @@ impl Striker<'_> {
     async fn kill(&mut self, nodes: &[Party]) -> Result<()> {
         self.told.push(format!("kill {}", Vec::from_iter(nodes.iter().copied().map(label)).join(", ")));
         self.cluster.kill(nodes.iter().copied()).await
+    }
+
+    fn pause(&mut self, node: Party) -> Result<()> {
+        self.told.push(format!("pause {}", label(node)));
+        self.cluster.signal(node, Signal::SIGSTOP)
+    }
+
+    async fn kill_or_pause(&mut self, node: Party) -> Result<()> {
+        if self.random.random_bool(0.5) { self.kill(&[node]).await } else { self.pause(node) }
+    }
+
+    /// A member's session lasts about a lease. So the first reader's partitions are moving when the writer is struck, and
+    /// are moving back, perhaps to a member that wakes with a batch in hand, when the other reader is.
+    async fn strike_consumers(&mut self, reader: Party) -> Result<()> {
+        let writer = self.cluster.writer_of(BRANCHES[0]).await?;
+        self.kill_or_pause(reader).await?;
+        self.hold(0.8..2.0).await;
+        self.kill_or_pause(writer).await?;
+        self.hold(0.5..2.0).await;
+        self.cluster.heal()?;
+        self.hold(0.2..1.2).await;
+        self.kill_or_pause(READERS.start + READERS.end - 1 - reader).await
     }
 
     async fn lose(&mut self, node: Party) -> Result<()> {
@@ -165,8 +195,7 @@ impl Striker<'_> {
             Scenario::WriterKilled => self.kill(&[writer]).await?,
             Scenario::WriterLost => self.lose(writer).await?,
             Scenario::WriterPaused => {
-                self.told.push(format!("pause {}", label(writer)));
-                self.cluster.signal(writer, Signal::SIGSTOP)?;
+                self.pause(writer)?;
                 leases = 1.1..3.0;
             }
             Scenario::LeaderKilled => self.kill(&[self.cluster.leader().await?]).await?,
@@ -229,6 +258,7 @@ impl Striker<'_> {
             }
             Scenario::BytesDamaged => return self.damage(branch, writer, reader, coin).await,
             Scenario::AllKilled => self.kill(&Vec::from_iter(NODES)).await?,
+            Scenario::ConsumersStruck => self.strike_consumers(reader).await?,
             Scenario::RollingRestart => return self.restart_in_turn().await,
         }
         self.hold(leases).await;

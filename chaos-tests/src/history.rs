@@ -84,7 +84,20 @@ pub struct Stored {
     pub rows: i64,
 }
 
+/// What went into Kafka, and what its consumer made of that. A message has a key and a number, and numbers rise.
+#[derive(Debug, Default, Clone)]
+pub struct Streamed {
+    /// Each message's key and number, in order. A bad message has no key.
+    pub sent: Vec<(Option<i64>, i64)>,
+    /// Each version's key and number, in the order of their commits.
+    pub versions: Vec<(i64, i64)>,
+    /// The numbers of the dead letters.
+    pub letters: Vec<i64>,
+}
+
 pub struct History {
+    /// If the scenario has a consumer.
+    pub streamed: Option<Streamed>,
     pub events: Vec<Event>,
     pub faults: Vec<(Range<Duration>, String)>,
     /// The errors that these faults may cause.

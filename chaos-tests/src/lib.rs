@@ -9,5 +9,6 @@ pub mod network;
 pub mod run;
 pub mod session;
 pub mod store;
+mod stream;
 pub mod timeline;
 mod workload;

@@ -2,19 +2,22 @@
 
 use std::time::Duration;
 
-use quire_model::Result;
+use futures::future::OptionFuture;
+use quire_model::{Code, Result};
 use rand::SeedableRng;
 use rand::rngs::StdRng;
 
 use crate::cluster::{Cluster, Plan, READERS};
 use crate::faults::{Scenario, Striker};
 use crate::history::History;
+use crate::stream::Stream;
 use crate::workload::Workload;
 
 /// Rounds begin until the duration has passed, and there is at least one. An error means that the run did not start.
 pub async fn run(plan: Plan, scenario: Scenario, seed: u64, duration: Duration) -> Result<History> {
     let (mut cluster, mut random) = (Cluster::start(plan).await?, StdRng::seed_from_u64(seed));
     let workload = Workload::prepare(READERS.map(|reader| cluster.door(reader)).collect()).await?;
+    let stream = if scenario.has_consumer() { Some(Stream::prepare(cluster.root()).await?) } else { None };
     let (mut striker, mut faults) = (
         Striker {
             cluster: &mut cluster,
@@ -40,14 +43,18 @@ pub async fn run(plan: Plan, scenario: Scenario, seed: u64, duration: Duration) 
             }
         }
     };
-    let ((), struck) = futures::join!(workload.run(seed), rounds);
-    let tolerated = striker.tolerated;
+    let flow = OptionFuture::from(stream.as_ref().map(|stream| stream.run(seed, &workload.stop)));
+    let ((), struck, flowed) = futures::join!(workload.run(seed), rounds, flow);
+    let (tolerated, mut streamed) = (striker.tolerated, None);
     let ending = async {
-        struck?;
+        struck.and(flowed.transpose())?;
+        if let Some(stream) = &stream {
+            streamed = Some(stream.finish(cluster.root(), tolerated.contains(&Code::Damaged)).await?);
+        }
         let stored = workload.finish(&mut random).await;
         cluster.check_running().and(stored)
     };
     let ending = ending.await;
     cluster.stop().await;
-    Ok(History { events: workload.events.take(), faults, tolerated, ending })
+    Ok(History { streamed, events: workload.events.take(), faults, tolerated, ending })
 }

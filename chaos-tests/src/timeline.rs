@@ -89,8 +89,13 @@ mod tests {
     fn text_stays_text() {
         let (time, error) = (Duration::ZERO..Duration::from_secs(1), error!(Io, "<b>"));
         let event = Event { branch: "main", time: time.clone(), work: Work::Other("<b>".into()), error: Some(error) };
-        let history =
-            History { events: vec![event], faults: vec![(time, "<b>".into())], tolerated: vec![], ending: Ok(vec![]) };
+        let history = History {
+            streamed: None,
+            events: vec![event],
+            faults: vec![(time, "<b>".into())],
+            tolerated: vec![],
+            ending: Ok(vec![]),
+        };
         let page = page("<b>", &history, &crate::checks::check(&history));
         assert!(!page.contains("<b>") && page.contains("error 58030"), "{page}");
         assert_eq!(page.matches("&lt;b&gt;").count(), 6);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use quire_coordinator::Coordinator;
 use quire_indexer::Indexer;
+use quire_model::sealing::Sealer;
 use quire_model::{Error, Result, error, refuse};
 use quire_peers::{Peers, Wire};
 use quire_proto::{Member, Role};
@@ -50,6 +51,7 @@ impl Node {
             claims::check_create_only(parts.objects.as_ref()).await?;
         }
         let (lease, peering, peer_door) = (parts.lease.clone(), parts.peering.take(), CancellationToken::new());
+        let sealer = Sealer::new(peering.as_ref().map_or("", |peering| &peering.secret));
         let wire = peering.as_ref().map(|Peering { secret, tls, .. }| Wire::new(secret, tls.clone(), lease.clone()));
         let (has_peers, peers) = (wire.is_some(), Peers::new(lease.clone(), wire.transpose()?));
         if let Some((peering, (server, routes))) = peering.zip(peers.door()) {
@@ -62,7 +64,7 @@ impl Node {
         let ((reader, writer, indexer, coordinator, audit), _lock) = (Default::default(), parts.lock.take());
         let mut node =
             Self { reader, writer, indexer, coordinator, audit, branches, peers, has_peers, peer_door, _lock };
-        match node.start_roles(parts, files).await {
+        match node.start_roles(parts, files, sealer).await {
             Ok(()) => Ok(node),
             Err(cause) => {
                 node.stop(false).await;
@@ -75,7 +77,7 @@ impl Node {
         &self.branches.lease
     }
 
-    async fn start_roles(&mut self, mut parts: Parts, files: Files) -> Result<()> {
+    async fn start_roles(&mut self, mut parts: Parts, files: Files, sealer: Sealer) -> Result<()> {
         let (peers, lease) = (self.peers.clone(), self.lease().clone());
         self.join(&mut parts, &files).await?;
         let Parts { roles, is_shared, objects, clock, limits, .. } = parts;
@@ -96,11 +98,11 @@ impl Node {
             let audit =
                 Audit::start(lease.node().into(), parts.audit, objects, peers.clone(), parts.ship_every, !is_shared);
             let (audit, acl_budget) = (self.audit.insert(audit).clone(), parts.acl_budget);
-            let governance = Governance { coordinator: peers.clone(), lease: lease.clone(), audit, acl_budget };
+            let governance = Governance { coordinator: peers.clone(), lease: lease.clone(), audit, acl_budget, sealer };
             let (memory_bytes, spill) = (parts.memory_bytes / 2, &parts.spill_folder);
             let engine = Engine::new(files, clock, limits.sizes, memory_bytes, spill, parts.spill_bytes, governance)?;
-            let reader = Reader::new(engine, self.branches.clone(), peers.clone(), peers, parts.defaults, parts.issuer);
-            self.reader = Some(Arc::new(reader));
+            let reader = Reader::new(engine, self.branches.clone(), peers.clone(), parts.defaults, parts.issuer);
+            peers.own.reader.fill(self.reader.insert(reader).clone());
         }
         lease.serve(true);
         self.unless_failed(lease.when(|view| serves(view, lease.node()))).await?;
@@ -111,6 +113,7 @@ impl Node {
             writer.recovered().await?;
             indexer.collect_or_warn().await;
         }
+        self.reader.iter().for_each(|reader| reader.start_consumers());
         Ok(())
     }
 
@@ -182,6 +185,9 @@ impl Node {
     /// `in_order`, it hands its branches over or flushes them. Either way nothing acknowledged is lost.
     pub async fn stop(self, in_order: bool) {
         let lease = self.lease();
+        if let Some(reader) = &self.reader {
+            reader.stop_consumers().await;
+        }
         if let Some(indexer) = &self.indexer {
             indexer.stop().await;
         }

@@ -1,4 +1,4 @@
-//! Reads files as people save them, and gives Arrow batches with the types of the table that they go into.
+//! Reads files as people save them, and Kafka's messages, and gives Arrow batches for the table that they go into.
 //!
 //! Nothing is guessed silently: a value that could be read two ways is refused, with its line and the flag that
 //! settles it.
@@ -10,7 +10,9 @@ mod dates;
 mod feed;
 mod header;
 mod json;
+pub mod kafka;
 mod load;
+mod mapping;
 mod numbers;
 mod source;
 mod survey;
@@ -21,6 +23,7 @@ pub use columns::Target;
 pub use dates::DateFormat;
 pub use encoding_rs::Encoding;
 pub use load::Load;
+pub use mapping::{Mapped, Mapping};
 pub use numbers::DecimalMark;
 pub use source::GZIP_MAGIC;
 

@@ -78,12 +78,12 @@ pub(crate) fn upload(fill: Fill) -> Arc<Parsed> {
     Arc::new(Parsed::of(text, Statement::Fill(fill)))
 }
 
-/// The columns of a load that names these fields, or with no names those that `*` gives. `undeclared` makes one that
+/// The columns of a load that names these fields, or with no names those that an insert gives. `undeclared` makes one that
 /// the table lacks, for a collection to keep or for the write to refuse.
 pub(crate) fn load_schema(table: Option<&Table>, names: &[String], undeclared: fn(&str) -> Field) -> SchemaRef {
     let declared = |name: &str| Some(table?.declared_type(name)?.arrow_field(name, true));
     let named = names.iter().map(|name| declared(name).unwrap_or_else(|| undeclared(name)));
-    let all = table.into_iter().filter(|_| names.is_empty()).flat_map(Table::visible_fields);
+    let all = table.into_iter().filter(|_| names.is_empty()).flat_map(Table::given_fields);
     Arc::new(Schema::new(Vec::from_iter(named.chain(all.map(|field| field.ty.arrow_field(&field.name, true))))))
 }
 

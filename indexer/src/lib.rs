@@ -13,9 +13,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
+use quire_model::internal::DEAD_LETTERS;
 use quire_model::{BranchId, Code, CommitId, Error, Result, Table, TableId, error};
 use quire_proto::{CatchUpRequest, Coordinator, EditRequest, Empty, FlushRequest, Node, Refusal, Role, SyncRequest};
-use quire_store::{Branches, Compaction, Files, Lease, Sizes, Snapshot, Staging, View};
+use quire_store::{Branches, Compaction, Files, Lease, Part, Sizes, Snapshot, Staging, View};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -116,11 +117,19 @@ impl Indexer {
     async fn follow(&self, branch: BranchId, effort: Option<Effort>) -> Result<()> {
         let _alone = self.compacting.lock().await;
         let (mut snapshot, catalog) = (self.branches.snapshot(branch).await?, self.lease.catalog());
-        // A large write is indexed once a manifest lists it.
+        // A large write is indexed, and expired rows are dropped, once a manifest lists them.
         let waits = |table: &Arc<Table>| {
             snapshot.table(table.id).has_staged() && wanted::sides(&catalog, table).is_ok_and(|sides| !sides.is_empty())
         };
-        if catalog.tables(branch).any(waits) {
+        let expiring = || catalog.tables(branch).chain([&*DEAD_LETTERS]).filter(|table| !table.keeps_history());
+        let has_expired = |snapshot: &Snapshot, table: &Table, counts: fn(&Part) -> bool| {
+            snapshot.table(table.id).parts().any(|part| counts(part) && part.first_end() <= snapshot.now)
+        };
+        let is_unlisted = |table: &Arc<Table>| {
+            has_expired(&snapshot, table, |part| part.segment().is_none())
+                || (snapshot.table(table.id).has_staged() && table.retain_micros().is_some())
+        };
+        if catalog.tables(branch).any(waits) || expiring().any(is_unlisted) {
             self.branches.writer.flush(FlushRequest { branch: branch.0 }).await?;
             snapshot = self.branches.snapshot(branch).await?;
         }
@@ -133,6 +142,10 @@ impl Indexer {
         if effort == Effort::Full || known.is_none_or(|known| known.settled != settled) {
             for table in snapshot.manifest.tables.keys() {
                 self.compact(branch, TableId(*table), effort).await?;
+            }
+        } else {
+            for table in Vec::from_iter(expiring().filter(|table| has_expired(&snapshot, table, |_| true))) {
+                self.compact(branch, table.id, effort).await?;
             }
         }
         self.followed.lock().insert(branch, Followed { head: snapshot.head, head_since, settled });

@@ -33,6 +33,10 @@ impl Policy {
         let is_own = |file: &File| layout::origin(&file.path).is_some_and(|(branch, _)| branch == self.branch);
         let has_own_segment =
             standings.iter().flat_map(|standing| layout::written_files_of(&standing.segment)).any(is_own);
+        let expired = Vec::from_iter(standings.iter().filter(|standing| self.is_mostly_expired(standing)).cloned());
+        if !expired.is_empty() {
+            return Some(self.bounded(expired.into_iter()));
+        }
         // Rewriting a table that the branch has never written would only copy what it shares.
         if self.effort != Effort::Full
             && !has_own_segment
@@ -62,14 +66,19 @@ impl Policy {
             .or_else(|| (closure_files.len() >= enough_files).then(Vec::new))
     }
 
-    fn is_stale(&self, Standing { live, dead, lacks_index, .. }: &Standing) -> bool {
-        let is_worth = |one_in: u64| dead * one_in >= live + dead && *dead >= self.few_dead();
+    fn is_stale(&self, Standing { live, dead, lacks_index, has_expired, .. }: &Standing) -> bool {
+        let is_worth = |one_in: u64| !has_expired && dead * one_in >= live + dead && *dead >= self.few_dead();
         *lacks_index
             || match self.effort {
                 Effort::Busy => is_worth(5),
                 Effort::Idle => is_worth(20),
                 Effort::Full => *dead > 0,
             }
+    }
+
+    /// A segment that is expiring is rewritten each time that half of it has gone, however few rows that is.
+    fn is_mostly_expired(&self, standing: &Standing) -> bool {
+        standing.has_expired && (standing.dead >= standing.live || standing.has_last_expired)
     }
 
     fn few_dead(&self) -> u64 {

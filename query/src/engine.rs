@@ -9,6 +9,7 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::planner::ExprPlanner;
 use datafusion::prelude::SessionConfig;
+use quire_model::sealing::Sealer;
 use quire_model::{Clock, Result};
 use quire_proto::Coordinator;
 use quire_store::audit::Audit;
@@ -20,7 +21,7 @@ pub struct Engine {
     pub(crate) state: SessionState,
     pub(crate) planners: Vec<Arc<dyn ExprPlanner>>,
     pub files: Files,
-    pub(crate) sizes: Sizes,
+    pub sizes: Sizes,
     pub clock: Arc<dyn Clock>,
     pub governance: Governance,
 }
@@ -32,6 +33,7 @@ pub struct Governance {
     pub audit: Arc<Audit>,
     /// How many bitmap operations one caller's rules may cost on a table.
     pub acl_budget: usize,
+    pub sealer: Sealer,
 }
 
 impl Engine {

@@ -10,23 +10,16 @@ use quire_model::catalog::Relation;
 use quire_model::names::quoted;
 use quire_model::rules::Rule;
 use quire_model::{Code, FieldId, Result, Table};
+use quire_proto::ConsumerGroup;
 
 use crate::output::{client_field, client_schema};
 use crate::plan::Planner;
 use crate::system::SYSTEM_TABLES;
 use crate::{Rows, Scope, system};
 
-/// The key of a table's schema metadata that says whether it is a `table`, a `collection` or a `view`.
+/// The key of a table's schema metadata that says whether it is a `table`, a `collection`, a `topic` or a `view`.
 pub const KIND_KEY: &str = "quire.kind";
 pub const INFO_COLUMNS: [&str; 3] = ["kind", "name", "definition"];
-
-fn kind(relation: &Relation) -> &'static str {
-    match relation {
-        Relation::Table(table) if table.doc.is_some() => "collection",
-        Relation::Table(_) => "table",
-        Relation::View(_) => "view",
-    }
-}
 
 /// A table or a view, for a door's catalog calls.
 pub struct Listed {
@@ -68,7 +61,7 @@ pub(crate) fn table_schema(scope: &Scope, relation: &Relation) -> Result<SchemaR
             plan => plan?.schema().fields().iter().map(|field| client_field(field)).collect(),
         },
     };
-    Ok(Arc::new(Schema::new_with_metadata(fields, HashMap::from([(KIND_KEY.into(), kind(relation).into())]))))
+    Ok(Arc::new(Schema::new_with_metadata(fields, HashMap::from([(KIND_KEY.into(), relation.kind().into())]))))
 }
 
 /// One row for each relation of the branch, or for each part of one relation.
@@ -81,10 +74,11 @@ pub fn info(scope: &Scope, table: Option<&str>) -> Result<Rows> {
                 let parts = parts(table).into_iter().filter(|(kind, ..)| *kind != "index");
                 let parts = parts
                     .map(|(kind, name, text)| if kind == "field" { format!("{} {text}", quoted(&name)) } else { text });
-                format!("({})", parts.collect::<Vec<_>>().join(", "))
+                let retention = retention(table).map(|(.., text)| format!(" {text}"));
+                format!("({}){}", parts.collect::<Vec<_>>().join(", "), retention.unwrap_or_default())
             }
         };
-        (kind(relation), name.to_owned(), definition)
+        (relation.kind(), name.to_owned(), definition)
     };
     let rows = match table.map(|name| scope.relation(name).map(|relation| (name, relation))).transpose()? {
         None => {
@@ -92,15 +86,26 @@ pub fn info(scope: &Scope, table: Option<&str>) -> Result<Rows> {
                 .catalog
                 .analyzers(scope.database)
                 .map(|(_, analyzer)| ("analyzer", analyzer.name.clone(), analyzer.filters.join(", ")));
+            let consumers = scope.catalog.consumers(branch).filter(|_| scope.is_admin).filter_map(|consumer| {
+                let table = scope.catalog.table_with(branch, consumer.table())?;
+                Some((consumer.kind().words(), consumer.name.clone(), format!("INTO {}", quoted(&table.name))))
+            });
             scope
                 .catalog
                 .relations(branch)
                 .filter(|(_, relation)| scope.knows(relation.id()))
                 .map(summary)
                 .chain(analyzers)
+                .chain(consumers)
                 .collect()
         }
-        Some((_, Relation::Table(table))) => [parts(table), rules(scope, table)].concat(),
+        Some((_, Relation::Table(table))) => {
+            let groups = scope.catalog.groups(branch, table.id).map(|group| {
+                let ConsumerGroup { lease_micros, deliveries, .. } = group.stored;
+                ("group", group.name.clone(), format!("LEASE '{}' DELIVERIES {deliveries}", duration(lease_micros)))
+            });
+            parts(table).into_iter().chain(retention(table)).chain(groups).chain(rules(scope, table)).collect()
+        }
         Some(view) => vec![summary(view)],
     };
     let columns = [
@@ -109,6 +114,14 @@ pub fn info(scope: &Scope, table: Option<&str>) -> Result<Rows> {
         text(rows.iter().map(|row| row.2.as_str())),
     ];
     Rows::of(INFO_COLUMNS.into_iter().zip(columns).collect())
+}
+
+fn duration(micros: i64) -> impl std::fmt::Display {
+    humantime::format_duration(std::time::Duration::from_micros(micros as u64))
+}
+
+fn retention(table: &Table) -> Option<(&'static str, String, String)> {
+    Some(("option", "retain".into(), format!("RETAIN '{}'", duration(table.retain_micros()?))))
 }
 
 fn parts(table: &Table) -> Vec<(&'static str, String, String)> {
@@ -140,7 +153,7 @@ fn parts(table: &Table) -> Vec<(&'static str, String, String)> {
         };
         (kind, index.name.clone(), format!("{word} ({}){method}", names(&FieldId::all(&index.fields))))
     });
-    fields.chain([key]).chain(checks).chain(indexes).collect()
+    fields.chain(table.topic.is_none().then_some(key)).chain(checks).chain(indexes).collect()
 }
 
 /// For admins alone: a rule's text may itself be a secret.

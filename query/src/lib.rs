@@ -4,6 +4,7 @@
 //! a change of the catalog; the reader sends them on.
 
 mod changes;
+mod consumer_info;
 pub mod define;
 mod engine;
 mod errors;
@@ -24,6 +25,7 @@ mod when;
 pub mod write;
 
 pub use changes::{Watched, changes};
+pub use consumer_info::{consumer_columns, consumer_rows};
 pub use datafusion::execution::memory_pool::MemoryReservation as Reservation;
 pub use engine::{Engine, Governance};
 pub use info::{INFO_COLUMNS, KIND_KEY, Listed, info, listing};

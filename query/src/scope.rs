@@ -76,7 +76,7 @@ impl Scope {
 
     /// What its rows have until the commit.
     pub(crate) fn provisional_stamp(&self) -> Stamp {
-        Stamp { commit: 0, time: self.now.next().0, provenance: Some(self.provenance()) }
+        Stamp { commit: 0, time: self.now.next().0, provenance: Some(self.provenance()), valid_to: None }
     }
 
     /// The database's `main`, as it is now.

@@ -65,8 +65,12 @@ impl Call<'_> {
         settled: Settled,
         contest: &mut Contest,
     ) -> Result<Option<Outcome>> {
-        let Some(committed) = self.commit(scope, settled.request.clone(), prepared.staging(), contest).await? else {
-            return Ok(None);
+        let committed = match settled.is_idle() && self.settings.idempotency_key.is_none() {
+            true => None,
+            false => match self.commit(scope, settled.request.clone(), prepared.staging(), contest).await? {
+                None => return Ok(None),
+                committed => committed,
+            },
         };
         let (count, access_path) = (Some(settled.request.count), scope.notes.access_path());
         Ok(Some(Outcome { count, access_path, ..Outcome::of(prepared.result(scope, settled, committed).await?) }))

@@ -10,10 +10,10 @@ use quire_proto::entry::Kind;
 use quire_proto::{Empty, HoldingsRequest, Member, Role, SyncRequest, TakeTurnRequest};
 use quire_query::Scope;
 use quire_query::define::{self, Proposal};
-use quire_query::syntax::Definition;
+use quire_query::syntax::{Definition, Streaming};
 
 use crate::turn::HeldTurn;
-use crate::{Call, Reader, is_of_cluster};
+use crate::{Call, Reader, consumers, is_of_cluster};
 
 const MAX_TRIES: usize = 20;
 /// The catalog keeps every definition's text for good, so it keeps only the start of a long one.
@@ -33,6 +33,7 @@ async fn until_won<T, Attempt: Future<Output = Result<Result<T>>>>(attempt: impl
 impl Call<'_> {
     pub(crate) async fn define(&self, definition: &Definition) -> Result<()> {
         define::authorize(&self.scope().await?, definition)?;
+        consumers::check_settings(definition).await?;
         let _alone = self.interrupt.guard(async { Ok(self.reader.defining.lock().await) }).await?;
         let attempt = || async {
             let checked = async {
@@ -50,7 +51,14 @@ impl Call<'_> {
             let (proposal, scope, turn) = self.interrupt.guard(checked).await?;
             Ok(self.send(&scope, proposal, turn).await)
         };
-        until_won(attempt).await
+        until_won(attempt).await?;
+        if let Definition::Stream(Streaming::Switch { stops: true, .. } | Streaming::DropConsumer { .. }) = definition {
+            // The writer takes no further batch, and one that it has taken must not show up later. If this fails the
+            // writer has changed, and its successor shows all that it has.
+            let branch = self.branch_in(&self.reader.catalog())?.0;
+            let _ = self.reader.writer().sync(SyncRequest { branch, through: None }).await;
+        }
+        Ok(())
     }
 
     /// For a definition that is checked against the catalog alone. Returns the scope that it was made in.

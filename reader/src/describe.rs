@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use quire_model::{Result, Table};
-use quire_query::syntax::{Control, Fill, Parsed, Statement};
+use quire_query::syntax::{Control, Fill, Parsed, Statement, Subject};
 use quire_query::{Listed, Scope, Watched};
 use tokio_util::sync::CancellationToken;
 
@@ -42,6 +42,7 @@ impl Reader {
             Statement::Write(write) => quire_query::write::describe(&scope().await?, write),
             Statement::Transaction(Control::Commit) => Outcome::written(0, None).map(|outcome| outcome.rows.schema),
             Statement::Explain { .. } => Ok(texts(&["plan_type", "plan"])),
+            Statement::Info(Subject::Consumers(..)) => Ok(quire_query::consumer_columns()),
             Statement::Info(_) => Ok(texts(&quire_query::INFO_COLUMNS)),
             Statement::Show(name) => call.show(name.as_deref()).map(|rows| rows.schema),
             Statement::VerifyAudit => run::verified(0).map(|rows| rows.schema),

@@ -1,9 +1,10 @@
-//! The reader role: it logs callers in, and runs their statements. It owns no table data.
+//! The reader role: it logs callers in, and runs their statements and the consumers. It owns no table data.
 //!
 //! Every door calls the one [`Reader::execute`], so whatever must hold for all statements is done behind that call.
 
 mod commit;
 mod connection;
+mod consumers;
 mod definitions;
 mod describe;
 mod fill;
@@ -16,7 +17,7 @@ mod trail;
 mod transaction;
 mod turn;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
@@ -35,6 +36,7 @@ use quire_store::{Branches, Lease};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::consumers::Consumers;
 use crate::interrupt::Interrupt;
 use crate::login::Logins;
 use crate::trail::Trail;
@@ -46,8 +48,12 @@ pub struct Reader {
     coordinator: Arc<dyn Coordinator>,
     indexer: Arc<dyn Indexer>,
     nodes: Arc<dyn Node>,
+    readers: Arc<dyn quire_proto::Reader>,
     defaults: Settings,
     logins: Logins,
+    consumers: Consumers,
+    /// For the tasks that it starts.
+    own: Weak<Self>,
     /// This reader's definitions go one at a time, so that they do not lose to each other.
     defining: Arc<tokio::sync::Mutex<()>>,
 }
@@ -119,15 +125,24 @@ impl Reader {
     pub fn new(
         engine: Engine,
         branches: Arc<Branches>,
-        indexer: Arc<dyn Indexer>,
-        nodes: Arc<dyn Node>,
+        peers: Arc<impl Indexer + Node + quire_proto::Reader>,
         defaults: Settings,
         issuer: Option<Issuer>,
-    ) -> Self {
-        let logins = Logins::new(issuer);
-        let (lease, coordinator, defining) =
-            (branches.lease.clone(), engine.governance.coordinator.clone(), Default::default());
-        Self { engine: Arc::new(engine), lease, branches, coordinator, indexer, nodes, defaults, logins, defining }
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|own| Self {
+            lease: branches.lease.clone(),
+            coordinator: engine.governance.coordinator.clone(),
+            engine: Arc::new(engine),
+            branches,
+            indexer: peers.clone(),
+            nodes: peers.clone(),
+            readers: peers,
+            defaults,
+            logins: Logins::new(issuer),
+            consumers: Consumers::default(),
+            own: own.clone(),
+            defining: Arc::default(),
+        })
     }
 
     fn writer(&self) -> &Arc<dyn Writer> {
@@ -266,10 +281,11 @@ impl Reader {
         Ok(Call { reader: self, connection, parsed, settings, parameters: None, interrupt, trail, session })
     }
 
-    /// Notes that the connection is in its branch, unless that is one which cannot be dropped anyway.
+    /// Notes that the connection is in its branch, unless that cannot be dropped anyway. A consumer goes with its branch.
     fn note_visit(&self, connection: &Connection) {
         let mut state = connection.state.lock();
-        let location = Some(&state.settings.current.location).filter(|location| location.branch != MAIN);
+        let location = Some(&state.settings.current.location)
+            .filter(|location| location.branch != MAIN && connection.door != consumers::DOOR);
         let branch = location.and_then(|location| self.catalog().locate(location, Level::Branch).ok()).map(BranchId);
         match &state.visit {
             Some(visit) if Some(visit.branch) == branch => *visit.seen.lock() = Some(Instant::now()),

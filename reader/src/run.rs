@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Int64Array, StringArray};
 use quire_model::{Result, refuse, settings};
 use quire_proto::{CatchUpRequest, ChangeNodesRequest, FlushRequest};
-use quire_query::syntax::Statement;
+use quire_query::syntax::{Statement, Subject};
 use quire_query::{Rows, Scope};
 
 use crate::{Call, Outcome};
@@ -20,9 +20,7 @@ impl Call<'_> {
             Statement::Write(write) => return Box::pin(self.write(write)).await,
             Statement::Fill(fill) => return Box::pin(self.fill(fill, rows)).await,
             Statement::Transaction(control) => return self.control_alone(control),
-            Statement::Info(table) => {
-                return quire_query::info(&self.scope().await?, table.as_deref()).map(Outcome::of);
-            }
+            Statement::Info(subject) => return Box::pin(self.info(subject)).await.map(Outcome::of),
             Statement::Show(name) => return self.show(name.as_deref()).map(Outcome::of),
             Statement::Define(definition) => Box::pin(self.define(definition)).await?,
             Statement::Set { name, value, is_local } => Box::pin(self.set(name, value.as_deref(), *is_local)).await?,
@@ -63,6 +61,17 @@ impl Call<'_> {
         let present = || scope.branch().ok()?.snapshot.last_write();
         self.trail.facts.lock().commit = scope.notes.past_commit().or_else(present).map(|commit| commit.0);
         Ok(Outcome { count, access_path: scope.notes.access_path(), ..Outcome::of(rows) })
+    }
+
+    async fn info(&self, subject: &Subject) -> Result<Rows> {
+        let scope = self.scope().await?;
+        match subject {
+            Subject::Database => quire_query::info(&scope, None),
+            Subject::Table(name) => quire_query::info(&scope, Some(name)),
+            Subject::Consumers(kind, name) => {
+                self.interrupt.guard(self.reader.consumer_info(&scope, *kind, name.as_deref())).await
+            }
+        }
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {

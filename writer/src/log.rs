@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use prost::Message as _;
-use quire_model::{Code, CommitId, Error, Result, TableId, Timestamp, VersionId, error, refuse};
+use quire_model::{Code, CommitId, Error, Result, SystemField, TableId, Timestamp, VersionId, error, refuse};
 use quire_proto::{Commit, CommitReply, CommitRequest, Stamp};
 use quire_store::Pinned;
 use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
@@ -27,6 +27,8 @@ const ASYNC_SYNC_AFTER: Duration = Duration::from_millis(10);
 pub const MAX_UNSYNCED: u64 = 1000;
 /// More than a commit can grow by when it is stamped, for each of its changes, closures and serials.
 const STAMP_BYTES: usize = 64;
+/// A topic's last offset is kept as that of a `serial` with this id.
+const OFFSET: u32 = SystemField::Version as u32;
 
 pub enum Message {
     Commit(Box<CommitRequest>, Waiter),
@@ -132,7 +134,7 @@ impl Log {
             let mut tail = self.tail.lock();
             (tail.last().0 + skipped + 1, tail.stamp(self.context.now(), Timestamp::NEVER).unwrap_or_default())
         };
-        let stamp = Some(Stamp { commit, time: time.0, provenance: None });
+        let stamp = Some(Stamp { commit, time: time.0, ..Stamp::default() });
         self.add(Commit { stamp, ..Commit::default() }, CommitId(commit), time);
         Ok(())
     }
@@ -208,7 +210,7 @@ impl Log {
         // Moving provisional ids to real ones can split each container of a bitmap in two.
         let growth = request.changes.iter().map(|change| {
             let ids: usize = change.closures.iter().map(|closure| 2 * closure.versions.len()).sum();
-            STAMP_BYTES * (1 + change.closures.len() + serials(change.table)) + ids
+            STAMP_BYTES * (2 + change.closures.len() + serials(change.table)) + ids
         });
         let bytes = request.encoded_len() + STAMP_BYTES + growth.sum::<usize>();
         self.make_way(bytes)?;
@@ -242,11 +244,8 @@ impl Log {
         if request.epoch != self.title.epoch.0 {
             refuse!(Conflict, "the writer has restarted since the statement began");
         }
-        let is_current = |table| {
-            view.catalog
-                .table_with(self.title.branch, TableId(table))
-                .is_some_and(|table| table.defined_at <= request.catalog_version)
-        };
+        let is_current =
+            |id| view.catalog.defined_at(self.title.branch, id).is_some_and(|at| at <= request.catalog_version);
         if !tables.all(is_current) {
             refuse!(Conflict, "a table's definition changed while the statement ran");
         }
@@ -261,37 +260,40 @@ impl Log {
 
     fn stamp(&mut self, request: CommitRequest) -> Result<CommitReply> {
         let CommitRequest { mut changes, provenance, count, stamp_before, idempotency_key, id, .. } = request;
-        // By table, the id that its first provisional one becomes.
-        let mut firsts = HashMap::new();
+        let (catalog, mut firsts, mut offsets) = (self.context.lease.catalog(), HashMap::new(), HashMap::new());
         for change in &mut changes {
-            let used = self.versions_used.entry(change.table).or_default();
-            let first = VersionId::allot(self.title.epoch, *used, change.row_count);
-            change.first_version =
-                first.ok_or_else(|| error!(Limit, "the table has no version ids left until a restart"))?.0;
-            *used += change.row_count;
+            change.serials = self.tail.lock().serials.get(&change.table).cloned().unwrap_or_default();
+            let table = catalog.table_with(self.title.branch, TableId(change.table));
+            change.first_version = if table.is_some_and(|table| table.topic.is_some()) {
+                let last = offsets.entry(change.table).or_insert(change.serials.get(&OFFSET).copied().unwrap_or(0));
+                *last += change.row_count as i64;
+                change.serials.insert(OFFSET, *last);
+                *last as u64 - change.row_count + 1
+            } else {
+                let used = self.versions_used.entry(change.table).or_default();
+                let first = VersionId::allot(self.title.epoch, *used, change.row_count);
+                *used += change.row_count;
+                first.ok_or_else(|| error!(Limit, "the table has no version ids left until a restart"))?.0
+            };
+            // The id that the table's first provisional one becomes.
             let first = *firsts.entry(change.table).or_insert(change.first_version);
             change.closures.iter_mut().try_for_each(|closure| quire_store::give_ids(closure, first))?;
             change.provenance = change.provenance.take().filter(|own| Some(own) != provenance.as_ref());
-            change.serials = self.tail.lock().serials.get(&change.table).cloned().unwrap_or_default();
         }
-        let (commit, time) = {
-            let mut tail = self.tail.lock();
-            (tail.last().0 + 1, tail.stamp(self.context.now(), Timestamp::end(stamp_before)))
-        };
+        let mut tail = self.tail.lock();
+        let (number, time) = (tail.last().0 + 1, tail.stamp(self.context.now(), Timestamp::end(stamp_before)));
         let time = time.ok_or_else(|| error!(Conflict, "a valid period began while the statement ran"))?;
-        self.add(
-            Commit {
-                stamp: Some(Stamp { commit, time: time.0, provenance }),
-                changes,
-                count,
-                idempotency_key,
-                request: id,
-            },
-            CommitId(commit),
-            time,
-        );
+        // Only now, so that a refused commit leaves no gap.
+        for (topic, last) in offsets {
+            tail.serials.entry(topic).or_default().insert(OFFSET, last);
+        }
+        drop(tail);
+        let stamp = Some(Stamp { commit: number, time: time.0, provenance, valid_to: None });
+        let commit = Commit { stamp, changes, count, idempotency_key, request: id };
+        let reply = quire_store::answers::reply_to(&commit);
+        self.add(commit, CommitId(number), time);
         self.commits += 1;
-        Ok(CommitReply { commit, time: time.0 })
+        Ok(reply)
     }
 
     fn add(&mut self, commit: Commit, id: CommitId, time: Timestamp) {

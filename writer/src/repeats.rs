@@ -21,11 +21,9 @@ struct Session {
 
 impl Repeats {
     pub fn new(recovered: BTreeMap<u64, Answers>) -> Self {
-        let session = |Answers { least, stamps }| {
-            let known = |stamp: quire_proto::Stamp| {
-                ready(Ok(CommitReply { commit: stamp.commit, time: stamp.time })).boxed().shared()
-            };
-            Session { least, by_number: stamps.into_iter().map(|(number, stamp)| (number, known(stamp))).collect() }
+        let session = |Answers { least, replies }| {
+            let known = |(number, reply)| (number, ready(Ok(reply)).boxed().shared());
+            Session { least, by_number: replies.into_iter().map(known).collect() }
         };
         Self(Mutex::new(recovered.into_iter().map(|(id, answers)| (id, session(answers))).collect()))
     }

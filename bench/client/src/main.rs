@@ -1,11 +1,13 @@
 //! The benchmark's compiled client. It uses prepared statements, and prints what it measured as JSON.
 
 mod cluster;
+mod groups;
+mod kafka;
 mod repeat;
 
 use std::error::Error;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Parser;
 use futures::TryStreamExt;
@@ -23,6 +25,24 @@ struct Server {
     user: String,
     #[arg(long, env = "QUIRE_PASSWORD", hide_env_values = true)]
     password: String,
+}
+
+impl Server {
+    async fn on_wire(&self) -> Outcome<tokio_postgres::Client> {
+        on_wire(&self.url, &self.user, &self.password).await
+    }
+}
+
+async fn on_wire(url: &str, user: &str, password: &str) -> Outcome<tokio_postgres::Client> {
+    let mut config: tokio_postgres::Config = url.parse()?;
+    let (client, connection) = config.user(user).password(password).connect(tokio_postgres::NoTls).await?;
+    tokio::spawn(connection);
+    Ok(client)
+}
+
+/// Of latencies that are in order, in seconds.
+fn percentile(latencies: &[Duration], percent: usize) -> f64 {
+    latencies[latencies.len() * percent / 100].as_secs_f64()
 }
 
 #[derive(Parser)]
@@ -44,6 +64,20 @@ enum Work {
         runs: usize,
         #[arg(long)]
         out: PathBuf,
+    },
+    /// Sends messages through a mock Kafka cluster into the table `sales`
+    Kafka {
+        #[command(flatten)]
+        server: Server,
+        #[command(flatten)]
+        flow: kafka::Flow,
+    },
+    /// Reads and acknowledges messages of the topic `events`, as its group `g`
+    Groups {
+        #[command(flatten)]
+        server: Server,
+        #[command(flatten)]
+        drain: groups::Drain,
     },
     /// Starts a cluster, and measures it
     Cluster(cluster::Measure),
@@ -72,6 +106,8 @@ async fn main() -> Outcome<()> {
             let client = Client::log_in(&server.url, &Default::default(), &server.user, &server.password).await?;
             query(client, &std::fs::read_to_string(file)?, runs, out).await?
         }
+        Work::Kafka { server, flow } => flow.run(&server.on_wire().await?).await?,
+        Work::Groups { server, drain } => drain.run(&server.on_wire().await?).await?,
         Work::Cluster(measure) => measure.run().await?,
     };
     println!("{measured}");

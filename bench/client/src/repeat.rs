@@ -13,7 +13,7 @@ use quire_cli::client::{Client, Prepared, UpdateHandle};
 use serde_json::{Value, json};
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
-use crate::Outcome;
+use crate::{Outcome, on_wire, percentile};
 
 /// A prime, so stepping by it visits every key, in a scattered order.
 const STRIDE: i64 = 2_654_435_761;
@@ -102,9 +102,7 @@ impl Repeat {
 
     async fn prepare(&self, url: &str, user: &str, password: &str) -> Outcome<Prepare> {
         if !url.starts_with("grpc") {
-            let mut config: tokio_postgres::Config = url.parse()?;
-            let (client, connection) = config.user(user).password(password).connect(tokio_postgres::NoTls).await?;
-            tokio::spawn(connection);
+            let client = on_wire(url, user, password).await?;
             let statement = client.prepare(&self.statement).await?;
             return Ok(Prepare::Postgres(client, statement));
         }
@@ -180,9 +178,8 @@ impl Repeat {
             Outcome::Ok(tally)
         });
         let (tallies, seconds) = (try_join_all(runs).await?, started.elapsed().as_secs_f64());
-        let mut latencies: Vec<_> = tallies.iter().flat_map(|tally| &tally.latencies).collect();
+        let mut latencies: Vec<_> = tallies.iter().flat_map(|tally| &tally.latencies).copied().collect();
         latencies.sort_unstable();
-        let percentile = |percent: usize| latencies[latencies.len() * percent / 100].as_secs_f64();
         Ok(json!({
             "calls": latencies.len(),
             "count": tallies.iter().map(|tally| tally.count).sum::<u64>(),
@@ -190,8 +187,8 @@ impl Repeat {
             "value_sum": tallies.iter().map(|tally| tally.value_sum).sum::<i64>(),
             "answers": Vec::from_iter(tallies.iter().flat_map(|tally| &tally.answers)),
             "seconds": seconds,
-            "p50": percentile(50),
-            "p99": percentile(99),
+            "p50": percentile(&latencies, 50),
+            "p99": percentile(&latencies, 99),
         }))
     }
 }

@@ -82,6 +82,12 @@ class Client:
             result = json.loads(self._call("query", "--file", str(statement), "--runs", "1", "--out", str(answer)))
             return result["seconds"][0], pa.ipc.open_stream(answer.read_bytes()).read_all()
 
+    def figures(self, command: str, *arguments: str, **flags: int) -> dict[str, float]:
+        """What a command has measured."""
+        named = [f"--{name}={value}" for name, value in flags.items()]
+        measured: dict[str, float] = json.loads(self._call(command, *arguments, *named))
+        return measured
+
     def _call(self, command: str, *arguments: str) -> str:
         return process.output(
             [self.setup.client, command, "--url", self.url, "--user", self.user, *arguments],

@@ -16,6 +16,7 @@ from driver.workloads import (
     pgsearch,
     searches,
     steady,
+    streams,
     text,
     tpch,
     vectors,
@@ -36,5 +37,7 @@ WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "searches": searches.run,
     "pgbench": pgbench.run,
     "pgsearch": pgsearch.run,
+    "kafka": streams.run_kafka,
+    "groups": streams.run_groups,
     "cluster": cluster.run,
 }

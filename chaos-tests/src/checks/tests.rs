@@ -58,6 +58,11 @@ fn sound() -> History {
     };
     History {
         events: steps.into_iter().zip(0..).map(event).collect(),
+        streamed: Some(Streamed {
+            sent: vec![(Some(1), 1), (Some(2), 2), (None, 3), (Some(1), 4), (Some(1), 5)],
+            versions: vec![(1, 1), (2, 2), (1, 5)],
+            letters: vec![3],
+        }),
         faults: Vec::new(),
         tolerated: vec![Code::OutcomeUnknown, Code::Unavailable],
         ending: Ok(vec![held(1, 10), held(2, 11), held(3, 12)]),
@@ -80,7 +85,7 @@ fn stored(history: &mut History) -> &mut Vec<Stored> {
 fn a_sound_history_passes_whether_a_doubtful_write_landed_or_not() {
     let mut history = sound();
     for _ in 0..2 {
-        assert_eq!(check(&history).map(|(_, findings)| findings).concat(), [""; 0]);
+        assert_eq!(Vec::from_iter(check(&history).into_iter().flat_map(|(_, findings)| findings)), [""; 0]);
         stored(&mut history).pop();
     }
 }
@@ -135,4 +140,20 @@ fn an_index_that_misses_a_row_is_found() {
 fn a_hang_and_a_cluster_that_does_not_recover_are_found() {
     assert_finds(errors, |history| history.events[UNKNOWN].error = Some(error!(Cancelled, "no answer")));
     assert_finds(recovery, |history| history.ending = Err(error!(Unavailable, "no writer")));
+}
+
+#[test]
+fn a_message_that_is_repeated_lost_reordered_or_invented_is_found() {
+    let spoilers: [fn(&mut Streamed); 7] = [
+        |streamed| streamed.versions.push((2, 2)),
+        |streamed| streamed.versions.retain(|(key, _)| *key != 2),
+        |streamed| streamed.versions[2].1 = 4,
+        |streamed| streamed.versions.insert(0, (1, 4)),
+        |streamed| streamed.versions.push((9, 6)),
+        |streamed| streamed.letters.push(3),
+        |streamed| streamed.letters.clear(),
+    ];
+    for spoil in spoilers {
+        assert_finds(messages, |history| spoil(history.streamed.as_mut().unwrap()));
+    }
 }

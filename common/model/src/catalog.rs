@@ -10,6 +10,7 @@ use crate::names::{shown, suggestion};
 use crate::principals::{PUBLIC, PUBLIC_ID, Principal, Principals, ROOT_ID};
 use crate::rules::Rules;
 use crate::settings::Location;
+use crate::streams::{Consumer, ConsumerKind, Defined, Group};
 use crate::{BranchId, Code, Error, Result, Table, TableId, error};
 
 pub const DEFAULT: &str = "default";
@@ -35,6 +36,15 @@ pub enum Relation {
 }
 
 impl Relation {
+    pub fn kind(&self) -> &'static str {
+        match self {
+            Self::Table(table) if table.doc.is_some() => "collection",
+            Self::Table(table) if table.topic.is_some() => "topic",
+            Self::Table(_) => "table",
+            Self::View(_) => "view",
+        }
+    }
+
     pub fn id(&self) -> TableId {
         match self {
             Self::Table(table) => table.id,
@@ -99,6 +109,9 @@ pub struct Catalog {
     containers: HashMap<u64, BTreeMap<String, u64>>,
     relations: HashMap<BranchId, BTreeMap<String, Relation>>,
     tables: HashMap<(BranchId, TableId), Arc<Table>>,
+    /// By id.
+    groups: BTreeMap<u64, Arc<Group>>,
+    consumers: BTreeMap<u64, Arc<Consumer>>,
     /// What each branch was made from.
     sources: HashMap<BranchId, BranchId>,
     /// The entries of the tables that have no name yet, enough to drop them by.
@@ -119,6 +132,10 @@ impl Catalog {
                 }
                 Kind::Rules(rules) => {
                     drop(catalog.rules.insert(TableId(entry.id), Rules::from_entry(entry, rules)?.into()))
+                }
+                Kind::Group(group) => drop(catalog.groups.insert(entry.id, Defined::from_entry(entry, group))),
+                Kind::Consumer(consumer) => {
+                    drop(catalog.consumers.insert(entry.id, Defined::from_entry(entry, consumer)))
                 }
                 Kind::Table(table) => {
                     let table = Arc::new(Table::from_entry(entry, table)?);
@@ -214,6 +231,17 @@ impl Catalog {
         }
     }
 
+    /// The inverse of [`Catalog::locate`].
+    pub fn location_of(&self, branch: BranchId) -> Option<Location> {
+        let place = |id: u64| {
+            let within = |parent: &u64| Some((*parent, self.children(*parent).find(|child| child.1 == id)?.0.into()));
+            self.containers.keys().find_map(within)
+        };
+        let (database, branch) = place(branch.0)?;
+        let (namespace, database) = place(database)?;
+        Some(Location { namespace: place(namespace)?.1, database, branch })
+    }
+
     pub fn branches(&self) -> impl Iterator<Item = BranchId> {
         self.relations.keys().copied()
     }
@@ -255,5 +283,50 @@ impl Catalog {
 
     pub fn table_with(&self, branch: BranchId, id: TableId) -> Option<&Arc<Table>> {
         self.tables.get(&(branch, id)).or_else(|| crate::internal::with_id(id))
+    }
+
+    pub fn topic(&self, branch: BranchId, name: &str) -> Result<&Arc<Table>> {
+        match self.relation(branch, name)? {
+            Relation::Table(table) if table.topic.is_some() => Ok(table),
+            other => Err(error!(WrongKind, "{} is a {}, not a topic", shown(name), other.kind())),
+        }
+    }
+
+    pub fn groups(&self, branch: BranchId, topic: TableId) -> impl Iterator<Item = &Arc<Group>> {
+        self.groups.values().filter(move |group| (group.branch, group.stored.topic) == (branch, topic.0))
+    }
+
+    pub fn group(&self, branch: BranchId, topic: &Table, name: &str) -> Result<&Arc<Group>> {
+        self.groups(branch, topic.id).find(|group| group.name == name).ok_or_else(|| {
+            let hint = suggestion(name, self.groups(branch, topic.id).map(|group| &group.name));
+            error!(UnknownObject, "topic {} has no consumer group {}{hint}", shown(&topic.name), shown(name))
+        })
+    }
+
+    pub fn group_with(&self, id: u64) -> Option<&Arc<Group>> {
+        self.groups.get(&id)
+    }
+
+    /// Of every branch, oldest first.
+    pub fn all_consumers(&self) -> impl Iterator<Item = &Arc<Consumer>> {
+        self.consumers.values()
+    }
+
+    pub fn consumers(&self, branch: BranchId) -> impl Iterator<Item = &Arc<Consumer>> {
+        self.all_consumers().filter(move |consumer| consumer.branch == branch)
+    }
+
+    pub fn consumer(&self, branch: BranchId, kind: ConsumerKind, name: &str) -> Result<&Arc<Consumer>> {
+        let known = || self.consumers(branch).filter(move |consumer| consumer.kind() == kind);
+        known().find(|consumer| consumer.name == name).ok_or_else(|| {
+            let hint = suggestion(name, known().map(|consumer| &consumer.name));
+            error!(UnknownObject, "{} {} does not exist{hint}", kind.words(), shown(name))
+        })
+    }
+
+    /// The version that last changed a table, a group or a consumer that a commit rests on.
+    pub fn defined_at(&self, branch: BranchId, id: u64) -> Option<u64> {
+        let table = self.table_with(branch, TableId(id)).map(|table| table.defined_at);
+        table.or_else(|| Some(self.groups.get(&id)?.defined_at)).or_else(|| Some(self.consumers.get(&id)?.defined_at))
     }
 }

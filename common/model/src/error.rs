@@ -140,6 +140,13 @@ impl Error {
         self
     }
 
+    /// Whether a write may be refused like this for what one of its rows holds, and pass without that row.
+    pub fn is_of_rows(&self) -> bool {
+        let class = &self.code.sqlstate()[..2];
+        ["22", "23", "54"].contains(&class)
+            || (self.row.is_some() && [Code::Denied, Code::TypeMismatch].contains(&self.code))
+    }
+
     /// Counts the row from the start of the whole input, of which `earlier` rows came before its batch.
     pub fn after_rows(mut self, earlier: u64) -> Self {
         self.row = self.row.map(|row| row + earlier);

@@ -1,4 +1,4 @@
-//! The definition of a table or a collection.
+//! The definition of a table, a collection or a topic.
 
 use quire_proto as proto;
 
@@ -23,6 +23,8 @@ pub struct Field {
 }
 
 impl Field {
+    /// The name of a topic's first field.
+    pub const OFFSET: &str = "_offset";
     /// The name of the key of a table that declares none.
     pub const GENERATED_KEY: &str = "_id";
     /// In an Arrow field's metadata, the filters of its analyzer. So they follow the field through a plan.
@@ -45,6 +47,11 @@ impl Field {
 
     pub fn is_generated_key(&self) -> bool {
         self.name == Self::GENERATED_KEY
+    }
+
+    /// Whether it is a topic's offset, which is its version's id, and so is neither given nor stored.
+    pub fn is_offset(&self) -> bool {
+        self.id == SystemField::Version.id() && self.name == Self::OFFSET
     }
 
     /// Whether `*` leaves out the field of this name. No user can define one.
@@ -70,11 +77,13 @@ pub struct Table {
     pub defined_at: u64,
     /// `_id` is among them if it is the key; the system fields are not.
     pub fields: Vec<Field>,
+    /// Empty if its rows are never replaced.
     pub key: Vec<FieldId>,
     /// For a collection, the field that keeps what nobody declared.
     pub doc: Option<FieldId>,
     pub checks: Vec<proto::Check>,
     pub indexes: Vec<proto::Index>,
+    pub topic: Option<proto::Topic>,
     next_field_id: u32,
 }
 
@@ -93,6 +102,24 @@ impl Table {
             &proto::Table { next_field_id: Self::FIRST_FIELD_ID, ..Default::default() },
             vec![],
         )
+    }
+
+    /// A topic with no id yet.
+    pub fn new_topic(name: &str, topic: proto::Topic) -> Result<Self> {
+        let mut table = Self { topic: Some(topic), ..Self::new(TableId(0), name) };
+        table.fields.push(Field::new(SystemField::Version.id(), Field::OFFSET, Type::Int));
+        table.add_field(Field::new(FieldId(0), "key", Type::String))?;
+        table.add_field(Field::new(FieldId(0), "payload", Type::Json))?;
+        Ok(table)
+    }
+
+    pub fn retain_micros(&self) -> Option<i64> {
+        self.topic?.retain_micros
+    }
+
+    /// If not, compaction drops the versions that no longer hold.
+    pub fn keeps_history(&self) -> bool {
+        self.topic.is_none() && !crate::internal::of_streams().any(|table| table.id == self.id)
     }
 
     /// Adds a field under a new id.
@@ -161,6 +188,16 @@ impl Table {
         self.fields.iter().filter(|field| !field.is_generated_key())
     }
 
+    /// What a write with no list of fields gives.
+    pub fn given_fields(&self) -> impl Iterator<Item = &Field> {
+        self.visible_fields().filter(|field| !field.is_offset())
+    }
+
+    /// What its segments have a column for, beside the system fields.
+    pub fn stored_fields(&self) -> impl Iterator<Item = &Field> {
+        self.fields.iter().filter(|field| !field.is_offset())
+    }
+
     pub fn find(&self, name: &str) -> Option<&Field> {
         self.fields.iter().find(|field| field.name == name)
     }
@@ -227,6 +264,7 @@ impl Table {
             doc: stored.doc.map(FieldId),
             checks: stored.checks.clone(),
             indexes: stored.indexes.clone(),
+            topic: stored.topic,
             next_field_id: stored.next_field_id,
         }
     }
@@ -251,6 +289,7 @@ impl Table {
             doc: self.doc.map(|id| id.0),
             checks: self.checks.clone(),
             indexes: self.indexes.clone(),
+            topic: self.topic,
         }
     }
 }

@@ -10,7 +10,9 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, Ready, ready};
 use futures::stream::BoxStream;
 use quire_model::{Result, refuse};
-use quire_proto::{Refusal, serve_coordinator, serve_indexer, serve_node, serve_voter, serve_writer, unknown};
+use quire_proto::{
+    Refusal, serve_coordinator, serve_indexer, serve_node, serve_reader, serve_voter, serve_writer, unknown,
+};
 use subtle::ConstantTimeEq;
 use tonic::server::{Grpc, StreamingService, UnaryService};
 use tonic::transport::Server;
@@ -45,6 +47,7 @@ impl Peers {
             "Voter" => serve_voter(own.voter.get()?.as_ref(), path, request).await,
             "Writer" => serve_writer(own.writer.get()?.as_ref(), path, request).await,
             "Indexer" => serve_indexer(own.indexer.get()?.as_ref(), path, request).await,
+            "Reader" => serve_reader(own.reader.get()?.as_ref(), path, request).await,
             "Node" => serve_node(own.node.get()?.as_ref(), path, request).await,
             _ => Err(unknown(path)),
         }

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use quire_model::{Result, error};
-use quire_proto::{Coordinator, Indexer, Node, Remote, Voter, Writer};
+use quire_proto::{Coordinator, Indexer, Node, Reader, Remote, Voter, Writer};
 use quire_store::Lease;
 
 use crate::requests::Requests;
@@ -42,6 +42,7 @@ pub struct Own {
     pub voter: Slot<dyn Voter>,
     pub writer: Slot<dyn Writer>,
     pub indexer: Slot<dyn Indexer>,
+    pub reader: Slot<dyn Reader>,
     pub node: Slot<dyn Node>,
 }
 

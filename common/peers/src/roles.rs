@@ -5,9 +5,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use quire_model::{BranchId, Code, Error, Result, error, refuse};
 use quire_proto::{
-    CatchUpRequest, CommitReply, CommitRequest, EditRequest, Empty, FlushRequest, HeadReply, HeadRequest,
-    HoldingsReply, HoldingsRequest, Indexer, Node, Refusal, ReserveReply, ReserveRequest, Roster, StatusReply,
-    StatusRequest, SyncRequest, TakeTurnRequest, Turn, Writer,
+    CatchUpRequest, CommitReply, CommitRequest, ConsumersReply, ConsumersRequest, EditRequest, Empty, FlushRequest,
+    HeadReply, HeadRequest, HoldingsReply, HoldingsRequest, Indexer, Node, Reader, Refusal, ReserveReply,
+    ReserveRequest, Roster, StatusReply, StatusRequest, SyncRequest, TakeTurnRequest, Turn, Writer,
 };
 use quire_store::View;
 
@@ -54,6 +54,12 @@ impl Peers {
             self.unless_replaced(node, is_replaced, call(reach(node)?)).await.map_err(passing)
         };
         self.insist(effect, attempt).await
+    }
+
+    /// It is tried once.
+    async fn at_node<T>(&self, node: &str, call: impl Future<Output = Result<T, Refusal>>) -> Result<T, Refusal> {
+        let has_ended = |view: &View| view.roster.members.get(node).is_some_and(|member| !member.is_live);
+        Ok(self.unless_replaced(node, has_ended, call).await.map_err(passing)?)
     }
 
     async fn at_writer<T, Call>(
@@ -141,12 +147,18 @@ impl Indexer for Peers {
     }
 }
 
-/// It is tried once.
 #[async_trait]
 impl Node for Peers {
     async fn holdings(&self, request: HoldingsRequest) -> Result<HoldingsReply, Refusal> {
         let (node, to) = (request.node.clone(), self.reach(&request.node, &self.own.node, |far| far)?);
-        let has_ended = |view: &View| view.roster.members.get(&node).is_some_and(|member| !member.is_live);
-        Ok(self.unless_replaced(&node, has_ended, to.holdings(request)).await.map_err(passing)?)
+        self.at_node(&node, to.holdings(request)).await
+    }
+}
+
+#[async_trait]
+impl Reader for Peers {
+    async fn consumers(&self, request: ConsumersRequest) -> Result<ConsumersReply, Refusal> {
+        let (node, to) = (request.node.clone(), self.reach(&request.node, &self.own.reader, |far| far)?);
+        self.at_node(&node, to.consumers(request)).await
     }
 }

@@ -6,11 +6,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Int64Array, RecordBatch, UInt32Array};
-use arrow::compute::kernels::cmp::eq;
+use arrow::compute::kernels::cmp::{eq, gt_eq};
 use arrow::compute::{nullif, take};
 use arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt, stream};
-use quire_model::{Field, Period, Result, SystemField, Timestamp, Window, ipc};
+use quire_model::{Field, Period, Result, SystemField, Timestamp, VersionId, Window, ipc};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::closures::ClosureList;
@@ -85,8 +85,41 @@ impl TableReader {
     }
 
     /// The allowed versions among these ids.
-    pub async fn allowed_of(&self, part: &Arc<Part>, ids: &RoaringTreemap, window: Window) -> Result<Allowed> {
+    async fn allowed_of(&self, part: &Arc<Part>, ids: &RoaringTreemap, window: Window) -> Result<Allowed> {
         self.allowed_among(part, part.versions(&self.files).await?.positions_of(ids), window).await
+    }
+
+    /// For each part that has any, the allowed versions among these ids.
+    pub async fn with_ids(&self, ids: &RoaringTreemap, window: Window) -> Result<Vec<Allowed>> {
+        let mut found = Vec::new();
+        for part in self.parts.iter().filter(|part| part.may_show(window)) {
+            if bitmaps::any_within(ids, part.version_span()) {
+                found.extend(Some(self.allowed_of(part, ids, window).await?).filter(|rows| rows.count() > 0));
+            }
+        }
+        Ok(found)
+    }
+
+    /// The lowest of these ids that are allowed, up to a count.
+    pub async fn first_among(&self, ids: &RoaringTreemap, count: u64, window: Window) -> Result<RoaringTreemap> {
+        let mut parts = Vec::from_iter(self.parts.iter().filter(|part| bitmaps::any_within(ids, part.version_span())));
+        parts.sort_by_key(|part| part.version_span().start);
+        let mut found = RoaringTreemap::new();
+        for part in parts {
+            if found.len() == count && found.max() < Some(part.version_span().start) {
+                break;
+            }
+            let first = self.allowed_of(part, ids, window).await?.split_at(count).0;
+            found |= part.versions(&self.files).await?.at_all(&first.positions);
+            found.select(count).map(|past| found.remove_range(past..));
+        }
+        Ok(found)
+    }
+
+    /// The allowed versions whose ids are in a range.
+    pub async fn allowed_within(&self, part: &Arc<Part>, ids: Range<u64>, window: Window) -> Result<Allowed> {
+        let versions = part.versions(&self.files).await?;
+        self.allowed_among(part, versions.positions_of(&bitmaps::within(&versions.set, ids)), window).await
     }
 
     /// The allowed versions, less some that value indexes rule out.
@@ -178,6 +211,12 @@ impl Allowed {
     /// Versions, not fragments.
     pub fn count(&self) -> u64 {
         self.positions.len()
+    }
+
+    /// Of its versions, the lowest and the highest id.
+    pub async fn id_span(&self) -> Result<Option<(u64, u64)>> {
+        let versions = self.part.versions(&self.table.files).await?;
+        Ok(self.positions.min().zip(self.positions.max()).map(|(first, last)| (versions.at(first), versions.at(last))))
     }
 
     /// Its first `count` versions, and the others.
@@ -272,6 +311,10 @@ impl Allowed {
         let unassigned = match (SystemField::with_id(field.id), self.table.pending) {
             (Some(SystemField::ValidFrom | SystemField::SystemFrom | SystemField::SystemTo), Some(time)) => {
                 rows::times([Some(time.0)])
+            }
+            (_, Some(_)) if field.is_offset() => {
+                let is_own = gt_eq(&column, &Int64Array::new_scalar(VersionId::PROVISIONAL as i64))?;
+                return Ok(nullif(&column, &is_own)?);
             }
             (Some(SystemField::Commit), Some(_)) => Arc::new(Int64Array::from(vec![0])),
             _ => return Ok(column),

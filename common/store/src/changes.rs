@@ -9,7 +9,7 @@ use arrow::datatypes::Int64Type;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_index::Keys;
-use quire_model::{Field, Period, Result, SystemField, Table, Timestamp, Type, Window};
+use quire_model::{Field, Period, Result, SystemField, Table, Timestamp, Type, VersionId, Window};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::closures::ClosureList;
@@ -80,6 +80,14 @@ impl TableReader {
     /// For a transaction's own writes: whether a change after the time is to a version that they close, or has a key or
     /// a unique value of one of their rows.
     pub async fn collides_with(&self, latest: &Self, time: Timestamp, table: &Table) -> Result<bool> {
+        if !table.keeps_history() && !self.closures.is_empty() {
+            // A version that another has closed may have been dropped since, and so shows no change.
+            let mut closed = named_after(&self.closures, Timestamp::EVER);
+            closed.remove_range(VersionId::PROVISIONAL..);
+            if latest.first_among(&closed, closed.len(), Window::ALL).await? != closed {
+                return Ok(true);
+            }
+        }
         if !self.closures.is_empty() {
             let mut changed = latest.changed_after(time, [SystemField::Version.field()].into());
             while let Some(batch) = changed.try_next().await? {
@@ -91,7 +99,7 @@ impl TableReader {
         }
         // A row that was skipped or overwritten counts too: its key was looked at.
         let proposed = Self { closures: [].into(), ..self.clone() };
-        for set in table.unique_sets().iter().filter(|_| !self.parts.is_empty()) {
+        for set in table.unique_sets().iter().filter(|set| !set.is_empty() && !self.parts.is_empty()) {
             let fields: Arc<[Field]> = table.fields_with(set).cloned().collect();
             let mut changed = latest.changed_after(time, fields.clone());
             while let Some(batch) = changed.try_next().await? {

@@ -1,4 +1,5 @@
-//! Rewrites some of a table's segments as fewer, with the versions that no longer hold set apart as history.
+//! Rewrites some of a table's segments as fewer, with the versions that no longer hold set apart as history,
+//! or dropped if the table keeps none.
 //!
 //! It works on the manifest alone, which is durable. Versions keep their ids, so later closures need no change.
 
@@ -37,6 +38,10 @@ pub struct Standing {
     pub dead: u64,
     /// Whether a unique index was defined after it was written.
     pub lacks_index: bool,
+    /// Whether it has dead versions that have reached their own end, in a table that keeps no history.
+    pub has_expired: bool,
+    /// Whether no other version of it will.
+    pub has_last_expired: bool,
 }
 
 impl Compaction {
@@ -72,7 +77,17 @@ impl Compaction {
             let is_indexed =
                 |set: &Vec<FieldId>| segment.indexes.iter().any(|index| index.fields == FieldId::stored(set));
             let lacks_index = !unique_sets.iter().all(is_indexed);
-            standings.push(Standing { part: part.clone(), segment, live, dead, lacks_index });
+            let has_expired = dead > 0 && !self.table.keeps_history() && part.first_end() <= self.now;
+            let has_last_expired = Timestamp::end(part.bounds.latest_end) <= self.now;
+            standings.push(Standing {
+                part: part.clone(),
+                segment,
+                live,
+                dead,
+                lacks_index,
+                has_expired,
+                has_last_expired,
+            });
         }
         Ok(standings)
     }
@@ -84,8 +99,10 @@ impl Compaction {
         let (mut present, mut past, mut lists) = (Vec::new(), Vec::new(), self.reader.closures.to_vec());
         for Standing { part, segment, .. } in group {
             // A row that its own transaction overwrote was never seen, and is left out.
-            let (live, ever_seen) = (self.live(part).await?, self.reader.allowed(part, Window::ALL).await?.positions);
-            past.push((part.clone(), ever_seen - &live));
+            let live = self.live(part).await?;
+            if self.table.keeps_history() {
+                past.push((part.clone(), self.reader.allowed(part, Window::ALL).await?.positions - &live));
+            }
             present.push((part.clone(), live));
             lists.extend(self.own_closures(segment).await?);
             edit.removed.push(path_of(&segment.rows).into());
@@ -130,7 +147,7 @@ impl Compaction {
         staging: &mut Staging,
     ) -> Result<Vec<(Segment, RoaringTreemap)>> {
         let system = SystemField::ALL.into_iter().filter(|field| field.is_stored()).map(SystemField::field);
-        let fields: Arc<[Field]> = self.table.fields.iter().cloned().chain(system).collect();
+        let fields: Arc<[Field]> = self.table.stored_fields().cloned().chain(system).collect();
         let mut rows = Interleaving::new(&self.reader.files, inputs, fields).await?;
         let (mut writer, versions) = (SegmentWriter::new(&self.table, sizes), rows.versions());
         while let Some(batch) = rows.next().await? {

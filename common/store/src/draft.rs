@@ -96,9 +96,10 @@ impl Draft {
 
 impl Written {
     /// The rows as a table of their own, as they would read under this stamp, which is provisional if it has no number.
-    pub fn table(&self, stamp: Stamp, closing: Option<&Closing>) -> Result<TableReader> {
+    /// With `first_version`, they have the ids that their commit has given them. They must then close none of their own.
+    pub fn table(&self, stamp: Stamp, first_version: Option<u64>, closing: Option<&Closing>) -> Result<TableReader> {
         let (stamp, mut parts, mut own) = (Arc::new(stamp), self.parts.clone(), Gathering::default());
-        Part::number(&mut parts, self.first_version, &stamp);
+        Part::number(&mut parts, first_version.unwrap_or(self.first_version), &stamp);
         closing.into_iter().flat_map(Closing::stored).try_for_each(|closure| own.add(&closure, &stamp))?;
         Ok(TableReader {
             files: self.staging.files.clone(),

@@ -5,7 +5,7 @@
 mod allowed;
 pub mod answers;
 pub mod audit;
-mod bitmaps;
+pub mod bitmaps;
 mod branches;
 mod changes;
 mod chunks;

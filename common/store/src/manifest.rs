@@ -1,6 +1,7 @@
 //! Manifests: reading and writing them, and making one from another.
 
 use quire_model::envelope::Format;
+use quire_model::internal::{LEASES, POSITIONS};
 use quire_model::{CommitId, Result, TableId, Timestamp, refuse};
 use quire_proto::{Edit, File, Manifest, Segment};
 
@@ -39,6 +40,7 @@ pub fn edit(manifest: &mut Manifest, edit: Edit) -> Result<()> {
 /// The first manifest of a new branch. It shares the source's files, and hides what they hold from after the commit.
 pub fn fork(source: &Manifest, at: Option<(CommitId, Timestamp)>) -> Manifest {
     let mut manifest = Manifest { next_frame: 0, number: 0, epoch: 0, answers: Default::default(), ..source.clone() };
+    manifest.tables.retain(|table, _| ![POSITIONS.id, LEASES.id].contains(&TableId(*table)));
     let Some((CommitId(commit), Timestamp(time))) = at else { return manifest };
     (manifest.commit, manifest.last_write, manifest.time) = (commit, commit, time);
     manifest.indexed = manifest.indexed.min(commit);

@@ -11,7 +11,7 @@ use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use quire_index::Keys;
-use quire_model::{Field, FieldId, Result, refuse};
+use quire_model::{Field, FieldId, Result, VersionId, refuse};
 use quire_proto::{Change, File, KeyFile, Segment, Stamp, TimeBounds, segment};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
@@ -52,10 +52,11 @@ pub fn check_rows(change: &Change, pins: &Pins) -> Result<()> {
 
 /// The stamp that a change's rows and closures get from their commit's.
 pub(crate) fn stamp_of(change: &Change, commit: &Arc<Stamp>) -> Arc<Stamp> {
-    match &change.provenance {
-        Some(own) => Arc::new(Stamp { provenance: Some(own.clone()), ..**commit }),
-        None => commit.clone(),
+    if change.provenance.is_none() && change.lasts_micros.is_none() {
+        return commit.clone();
     }
+    let provenance = change.provenance.as_ref().or(commit.provenance.as_ref()).cloned();
+    Arc::new(Stamp { provenance, valid_to: change.lasts_micros.map(|lasts| commit.time + lasts), ..**commit })
 }
 
 impl Part {
@@ -74,9 +75,10 @@ impl Part {
         })
     }
 
-    /// Rows that are only to be judged, and so need no ids and no key index.
+    /// Rows that are only to be judged, and so need no key index.
     pub(crate) fn on_trial(rows: RecordBatch, stamp: Stamp) -> Result<Self> {
-        Ok(Self { stamp: Some(Arc::new(stamp)), ..Self::in_memory(rows, Vec::new(), RoaringTreemap::new())? })
+        let ids = bitmaps::versions(VersionId::PROVISIONAL..VersionId::PROVISIONAL + rows.num_rows() as u64);
+        Ok(Self { stamp: Some(Arc::new(stamp)), ..Self::in_memory(rows, Vec::new(), ids)? })
     }
 
     pub(crate) fn of_segment(segment: &Segment, pins: &Pins) -> Result<Self> {

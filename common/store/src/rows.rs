@@ -104,7 +104,8 @@ pub(crate) fn stamped(field: SystemField, runs: &[(&Stamp, usize)]) -> ArrayRef 
     };
     match field {
         SystemField::ValidFrom | SystemField::SystemFrom => times(stamps().map(|stamp| Some(stamp.time))),
-        SystemField::ValidTo | SystemField::SystemTo => times(stamps().map(|_| None)),
+        SystemField::ValidTo => times(stamps().map(|stamp| stamp.valid_to)),
+        SystemField::SystemTo => times(stamps().map(|_| None)),
         SystemField::Commit => Arc::new(Int64Array::from_iter_values(stamps().map(|stamp| stamp.commit as i64))),
         SystemField::Version => Arc::new(Int64Array::new_null(stamps().count())),
         SystemField::Principal => text(|by| Some(&by.principal)),

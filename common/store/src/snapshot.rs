@@ -1,6 +1,6 @@
 //! A snapshot is a manifest plus a tail: one branch as of one commit. It never changes once it is shared.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use arrow::array::{AsArray, Int64Array};
@@ -8,7 +8,7 @@ use arrow::datatypes::TimestampMicrosecondType;
 use futures::TryStreamExt;
 use quire_index::Keys;
 use quire_model::internal::COMMITS;
-use quire_model::{CommitId, Epoch, Result, TableId, Timestamp, VersionId, Window, error, ipc};
+use quire_model::{CommitId, Epoch, Result, SystemField, TableId, Timestamp, VersionId, Window, error, ipc};
 use quire_proto::{Change, Closures, Commit, Manifest, Stamp};
 
 use crate::closures::{ClosureList, Gathering};
@@ -50,6 +50,8 @@ pub struct TableSnapshot {
     pending_rows: u64,
     /// No later commit has changed it.
     pub last_commit: CommitId,
+    /// For a topic.
+    pub last_offset: u64,
 }
 
 impl Snapshot {
@@ -64,6 +66,7 @@ impl Snapshot {
             let flushed = files.segments.iter().map(|segment| Part::of_segment(segment, pins).map(Arc::new));
             table.flushed = flushed.collect::<Result<_>>()?;
             table.last_commit = table.last_commit.max(CommitId(files.last_commit));
+            table.note_offset(&files.serials);
             table.closure_files = files
                 .closures
                 .iter()
@@ -95,7 +98,12 @@ impl Snapshot {
 
     /// Lays a transaction's own change over it, as if that were committed just after its "now".
     pub fn lay_over(&mut self, change: &Change, files: &Files) -> Result<()> {
-        let stamp = Arc::new(Stamp { commit: 0, time: self.now.next().0, provenance: change.provenance.clone() });
+        let stamp = Arc::new(Stamp {
+            commit: 0,
+            time: self.now.next().0,
+            provenance: change.provenance.clone(),
+            valid_to: None,
+        });
         self.has_pending = true;
         let table = self.table_mut(change.table);
         table.pending_rows += change.row_count;
@@ -170,6 +178,7 @@ impl Snapshot {
 impl TableSnapshot {
     fn apply(&mut self, change: &Change, stamp: &Arc<Stamp>, pins: &Pins) -> Result<()> {
         self.last_commit = self.last_commit.max(CommitId(stamp.commit));
+        self.note_offset(&change.serials);
         self.tail.extend(Part::of_change(change, stamp, pins)?.into_iter().map(Arc::new));
         let is_small = |part: &Part| {
             (part.row_count as usize) < SMALL_ROWS
@@ -193,6 +202,11 @@ impl TableSnapshot {
             self.tail_closures.push(Arc::new(closures.finish()));
         }
         Ok(())
+    }
+
+    fn note_offset(&mut self, serials: &BTreeMap<u32, i64>) {
+        let last = serials.get(&SystemField::Version.id().0);
+        self.last_offset = self.last_offset.max(last.map_or(0, |last| *last as u64));
     }
 
     pub fn parts(&self) -> impl Iterator<Item = &Arc<Part>> {

@@ -73,6 +73,12 @@ impl Part {
         self.extremes(self.bounds.earliest_start, self.bounds.latest_start)
     }
 
+    /// No version's own period ends before this.
+    pub fn first_end(&self) -> Timestamp {
+        let stamped = self.stamp.as_ref().and_then(|stamp| stamp.valid_to);
+        Timestamp::end(self.bounds.earliest_end.into_iter().chain(stamped).min())
+    }
+
     /// Versions written after this are hidden.
     pub(crate) fn ceiling(&self) -> Timestamp {
         Timestamp::end(self.segment().and_then(|segment| segment.ceiling))
@@ -90,7 +96,7 @@ impl Part {
     /// The versions' times, as far as the window can tell them apart. Mostly the bounds say enough, and none is read.
     pub(crate) async fn timeline(self: &Arc<Self>, files: &Files, window: Window) -> Result<Arc<Timeline>> {
         let shared = |at, period| Ok(Arc::new(Timeline(vec![(self.row_count, Written { at, period })])));
-        let common = Period { from: self.starts().1, to: Timestamp::end(self.bounds.earliest_end) };
+        let common = Period { from: self.starts().1, to: self.first_end() };
         let (first, last) = self.written();
         let is_uniform = first == last && self.starts().0 == common.from && self.bounds.earliest_end.is_none();
         if is_uniform || (last <= window.system.from.min(self.ceiling()) && common.covers(window.valid_span())) {

@@ -138,7 +138,7 @@ pub(super) async fn rows(
     let refused = |refusal| visitor.refuse(&statement.text, refusal);
     let target = match found {
         Ok(Some(table)) => {
-            let fields = Vec::from_iter(table.visible_fields().map(|field| field.arrow()));
+            let fields = Vec::from_iter(table.given_fields().map(|field| field.arrow()));
             Target::existing(&Schema::new(fields), table.doc.is_some())?
         }
         Ok(None) => Target::new_table(),

@@ -70,6 +70,8 @@ fn tag(parsed: &Parsed, rows: u64) -> String {
             Action::Insert { .. } => "INSERT 0",
             Action::Update { .. } => "UPDATE",
             Action::Delete { .. } => "DELETE",
+            Action::Read { .. } => "SELECT",
+            Action::Answer { .. } | Action::Consume(_) => &parsed.verb,
             Action::Truncate(_) => return "TRUNCATE TABLE".into(),
         },
         (Statement::Query(_) | Statement::Fill(_) | Statement::Info(_) | Statement::VerifyAudit, _) => "SELECT",

@@ -4,6 +4,7 @@ mod analyzer;
 mod branch;
 mod principals;
 mod rules;
+mod streams;
 mod table;
 mod view;
 
@@ -72,6 +73,7 @@ pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal>
     for entry in proposal.put.iter().filter(|entry| matches!(entry.kind, Some(Kind::Table(_) | Kind::View(_)))) {
         scope.notes.named(&entry.name);
     }
+    streams::check_uses(scope, &proposal)?;
     rules::check_uses(scope, &proposal).map(|()| proposal)
 }
 
@@ -112,6 +114,7 @@ async fn change_for(scope: &Scope, definition: &Definition) -> Result<Proposal> 
     let catalog = &scope.catalog;
     match definition {
         Definition::Govern(change) => govern(scope, change).await,
+        Definition::Stream(change) => streams::change(scope, change),
         Definition::Analyzer { name, filters, if_not_exists } => analyzer::define(scope, name, filters, *if_not_exists),
         Definition::DropAnalyzer { name, if_exists } => analyzer::drop(scope, name, *if_exists),
         Definition::Container { level, name, if_not_exists } => {
@@ -153,16 +156,17 @@ async fn change_for(scope: &Scope, definition: &Definition) -> Result<Proposal> 
             free => free.and(new_table(scope, &table::create(scope, name, *is_collection, parts).await?, false)),
         },
         Definition::View { name, columns, query, if_exists } => view::define(scope, name, columns, query, *if_exists),
-        Definition::DropRelations { names, are_views, if_exists, cascade } => {
+        Definition::DropRelations { names, kind, if_exists, cascade } => {
             let (branch, mut dropped) = (scope.branch()?.id, Vec::new());
             for name in names.iter().filter(|name| !*if_exists || catalog.find(branch, name).is_some()) {
-                match (scope.relation(name)?, are_views) {
-                    (Relation::View(_), false) => refuse!(WrongKind, "{} is a view; use DROP VIEW", shown(name)),
-                    (Relation::Table(_), true) => refuse!(WrongKind, "{} is a table; use DROP TABLE", shown(name)),
-                    (relation, _) => dropped.push(relation.id()),
+                let relation = scope.relation(name)?;
+                let [is, meant] = [relation.kind(), kind].map(|kind| kind.replace("collection", "table"));
+                if is != meant {
+                    refuse!(WrongKind, "{} is a {is}; use DROP {}", shown(name), is.to_uppercase());
                 }
+                dropped.push(relation.id());
             }
-            Ok(Proposal::of(view::with_readers(scope, dropped, *cascade)?, Vec::new()))
+            Ok(Proposal::of(with_dependants(scope, dropped, *cascade)?, Vec::new()))
         }
         Definition::Alter { table, alterations, if_exists } => match catalog.table(scope.branch()?.id, table) {
             Ok(table) => alter(scope, table, alterations).await,
@@ -188,12 +192,17 @@ pub fn new_table(scope: &Scope, table: &Table, replaces: bool) -> Result<Proposa
     let branch = scope.branch()?.id;
     scope.require_admin("a new table")?;
     let drop = match scope.catalog.table(branch, &table.name) {
-        Ok(old) if replaces => view::with_readers(scope, vec![old.id], false)?,
+        Ok(old) if replaces && old.topic.is_none() => with_dependants(scope, vec![old.id], false)?,
         _ => free_name(scope, &table.name).map(|()| Vec::new())?,
     };
     let put = vec![catalog::entry(branch.0, scope.catalog.next_id, &table.name, Kind::Table(table.stored()))];
     let proposal = Proposal::of(drop, put);
     rules::check_uses(scope, &proposal).map(|()| proposal)
+}
+
+/// The entries to drop for these relations to go.
+fn with_dependants(scope: &Scope, dropped: Vec<TableId>, cascade: bool) -> Result<Vec<Entry>> {
+    Ok([streams::resting_on(scope, &dropped, cascade)?, view::with_readers(scope, dropped, cascade)?].concat())
 }
 
 async fn alter(scope: &Scope, old: &Arc<Table>, alterations: &[Alteration]) -> Result<Proposal> {
@@ -219,8 +228,7 @@ fn parent_of(scope: &Scope, level: Level) -> Result<u64> {
 
 fn free_name(scope: &Scope, name: &str) -> Result<()> {
     match scope.catalog.find(scope.branch()?.id, name) {
-        Some(Relation::Table(_)) => Err(exists("table", name)),
-        Some(Relation::View(_)) => Err(exists("view", name)),
+        Some(taken) => Err(exists(&taken.kind().replace("collection", "table"), name)),
         None => names::check(name),
     }
 }

@@ -89,7 +89,8 @@ async fn bound(scope: &Scope, table: &Table, new: &NewRule) -> Result<quire_prot
             Type::Bool
         }
         RuleKind::Mask { field } => {
-            if Field::is_hidden(field) || table.key.contains(&table.field(field)?.id) {
+            if Field::is_hidden(field) || table.field(field)?.is_offset() || table.key.contains(&table.field(field)?.id)
+            {
                 refuse!(
                     BadDefinition,
                     "{} is part of the key or is a system field, and cannot be masked",
@@ -121,9 +122,9 @@ async fn bound(scope: &Scope, table: &Table, new: &NewRule) -> Result<quire_prot
         let reached = planner.reached.take();
         let relations = scope.catalog.relations(main.id).filter(|(_, relation)| reached.contains(&relation.id()));
         rule.reads.extend(relations.map(|(name, relation)| match relation {
-            Relation::Table(read) => {
-                copy(main.id, read, |field| named.contains(&field.name) || read.key.contains(&field.id))
-            }
+            Relation::Table(read) => copy(main.id, read, |field| {
+                named.contains(&field.name) || read.key.contains(&field.id) || field.is_offset()
+            }),
             Relation::View(view) => catalog::entry(main.id.0, view.id.0, name, Kind::View(view.stored.clone())),
         }));
     }

@@ -9,7 +9,7 @@ use datafusion::sql::sqlparser::ast::{Expr, visit_expressions_mut};
 use futures::TryStreamExt;
 use quire_model::convert::{Written, convert, json};
 use quire_model::names::{self, shown, suggestion};
-use quire_model::{Field, FieldId, Period, Result, Table, TableId, Timestamp, Type, Window, ipc, refuse};
+use quire_model::{Error, Field, FieldId, Period, Result, Table, TableId, Timestamp, Type, Window, error, ipc, refuse};
 use quire_proto::entry::Kind;
 use quire_proto::{Check, Entry, Index};
 use quire_store::{TableReader, check_unique, key_text};
@@ -89,6 +89,13 @@ struct Editor<'a> {
 impl Editor<'_> {
     async fn apply(&mut self, alteration: &Alteration) -> Result<()> {
         match alteration {
+            Alteration::DropField { .. }
+            | Alteration::RenameField { .. }
+            | Alteration::AddIndex { kind: IndexKind::Primary, .. }
+                if self.table.topic.is_some() =>
+            {
+                return Err(self.fixed());
+            }
             Alteration::AddField { field, if_not_exists: true, .. } if self.table.find(&field.name).is_some() => {}
             // `DEFINE FIELD` gives a field that exists its analyzer.
             Alteration::AddField { field: field @ Field { analyzer: Some(analyzer), .. }, constraints, .. }
@@ -99,6 +106,7 @@ impl Editor<'_> {
             {
                 self.set_analyzer(&field.name, Some(&analyzer.name))?;
             }
+            Alteration::AddField { .. } if self.table.topic.is_some() => return Err(self.fixed()),
             Alteration::AddField { field, .. } => self.add_field(field).await?,
             Alteration::SetAnalyzer { field, analyzer } => self.set_analyzer(field, analyzer.as_deref())?,
             Alteration::DropField { name, if_exists: true } if self.table.find(name).is_none() => {}
@@ -132,9 +140,20 @@ impl Editor<'_> {
         Ok(())
     }
 
+    fn fixed(&self) -> Error {
+        error!(WrongKind, "{} is a topic, whose fields are always _offset, key and payload", shown(&self.table.name))
+    }
+
+    fn check_not_offset(&self, ids: &[FieldId]) -> Result<()> {
+        if self.table.fields_with(ids).any(Field::is_offset) {
+            refuse!(NotSupported, "the commit assigns _offset, so it takes no check, and it needs no index");
+        }
+        Ok(())
+    }
+
     /// A field that a user may change.
     fn field(&mut self, name: &str) -> Result<&mut Field> {
-        if Field::is_hidden(name) {
+        if Field::is_hidden(name) || self.table.field(name)?.is_offset() {
             refuse!(NotSupported, "{} is a system field, and cannot be altered", shown(name));
         }
         let id = self.table.field(name)?.id;
@@ -306,6 +325,7 @@ impl Editor<'_> {
 
     async fn add_check(&mut self, name: Option<&str>, condition: &str) -> Result<()> {
         let ids = check_formula(self.scope, &self.table.fields, condition)?.1;
+        self.check_not_offset(&ids)?;
         let fields: Vec<_> = self.table.fields_with(&ids).cloned().collect();
         let (name, formula) =
             (self.constraint_name(name, &fields, "check")?, check_formula(self.scope, &fields, condition)?.0);
@@ -341,6 +361,7 @@ impl Editor<'_> {
             }
             _ => (self.table.ordered_fields(names)?, ""),
         };
+        self.check_not_offset(&ids)?;
         let (primary, unique) = (kind == IndexKind::Primary, matches!(kind, IndexKind::Primary | IndexKind::Unique));
         if primary {
             let has_declared_key = !self.table.fields_with(&self.table.key).any(Field::is_generated_key);

@@ -108,7 +108,7 @@ impl Types {
         let mut changes: Option<&Assignments> = None;
         match &write.action {
             Action::Insert { fields, source, on_conflict } => {
-                let all = table.visible_fields().map(|field| field.name.as_str());
+                let all = table.given_fields().map(|field| field.name.as_str());
                 let names = Vec::from_iter(fields.iter().map(String::as_str).chain(all.filter(|_| fields.is_empty())));
                 match source {
                     Source::Values(rows) => assigned.extend(rows.iter().flat_map(|row| names.iter().copied().zip(row))),
@@ -136,7 +136,12 @@ impl Types {
                 from.extend(using.iter().cloned());
                 condition = own.as_deref();
             }
-            Action::Truncate(_) => {}
+            Action::Read { limit, .. } => self.note(parameter(limit), Some(INT8)),
+            Action::Answer { offsets, .. } => {
+                offsets.iter().for_each(|one| self.note(parameter(one), Some(INT8)));
+                outputs.extend(offsets.iter().filter(|offset| matches!(offset, ast::Expr::Cast { .. })).cloned());
+            }
+            Action::Truncate(_) | Action::Consume(_) => {}
         }
         assigned.extend(changes.iter().flat_map(|change| &change.values).map(|(name, value)| (name.as_str(), value)));
         for (name, value) in assigned {

@@ -2,6 +2,7 @@
 
 mod keys;
 mod lookup;
+mod offsets;
 mod paths;
 mod pruning;
 mod searched;
@@ -114,7 +115,7 @@ impl TableScan {
     /// Where the key's fields are among the columns, if no two rows can share them.
     pub fn unique_places(&self) -> Option<Vec<usize>> {
         let places = self.table.key.iter().map(|id| self.layout.fields.iter().position(|field| field.id == *id));
-        places.collect::<Option<_>>().filter(|_| self.when.is_point())
+        places.collect::<Option<_>>().filter(|_| self.when.is_point() && !self.table.key.is_empty())
     }
 
     /// Whether the filter reads a field whose stored values are not those that the caller sees.

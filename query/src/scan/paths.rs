@@ -15,7 +15,7 @@ use roaring::RoaringTreemap;
 use super::pruning::{Bounds, Pruner};
 use super::source::{Piece, Source};
 use super::veil::Veil;
-use super::{TableScan, keys, lookup};
+use super::{TableScan, keys, lookup, offsets};
 use crate::govern::Sight;
 use crate::reads::Filter;
 
@@ -52,16 +52,9 @@ pub(crate) fn unique_sets(table: &Table) -> impl Iterator<Item = (Option<&String
     let unique =
         table.indexes.iter().filter(|index| index.unique).map(|index| (Some(&index.name), FieldId::all(&index.fields)));
     std::iter::once((None, table.key.clone()))
+        .filter(|(_, key)| !key.is_empty())
         .chain(unique)
         .map(|(name, ids)| (name, table.fields_with(&ids).cloned().collect()))
-}
-
-async fn with_ids(reader: &TableReader, ids: &RoaringTreemap, window: Window) -> Result<Vec<Allowed>> {
-    let mut found = Vec::new();
-    for part in reader.parts.iter().filter(|part| part.may_show(window)) {
-        found.extend(Some(reader.allowed_of(part, ids, window).await?).filter(|rows| rows.count() > 0));
-    }
-    Ok(found)
 }
 
 /// A few rows, as the caller sees them.
@@ -106,7 +99,7 @@ impl TableScan {
     /// The versions that a search of this scan has found.
     pub async fn read_by_ids(&self, ids: &RoaringTreemap, wanted: &Arc<[Field]>) -> Result<Vec<RecordBatch>> {
         let (reader, window, sight) = self.open().await?;
-        read_now(with_ids(&reader, ids, window).await?, wanted, &sight).await
+        read_now(reader.with_ids(ids, window).await?, wanted, &sight).await
     }
 
     /// Notes what a later commit would have to change for the read to be stale.
@@ -156,7 +149,7 @@ impl TableScan {
         let (veil, paths) = (veil.transpose()?, self.paths.iter().cloned().collect());
         let mut way = Way { pieces: Vec::new(), bounds: Bounds::new(&wanted), paths, skipping: String::new() };
         if let Some(chosen) = &self.chosen {
-            way.pieces.extend(with_ids(&reader, chosen, window).await?.into_iter().map(Piece::kept));
+            way.pieces.extend(reader.with_ids(chosen, window).await?.into_iter().map(Piece::kept));
         } else if let Some(keyed) = keyed {
             way.paths.push(keyed.path().into());
             let found = reader.find(&keyed.fields, &keyed.keys.sorted(), window).await?;
@@ -187,6 +180,7 @@ impl TableScan {
         // Under rules, it must not show which parts have their index yet.
         let exactly = lookup.as_ref().and(veil).and_then(|_| self.lasting(plain)).and_then(as_condition);
         let lookup = lookup.filter(|_| veil.is_none() || exactly.is_some());
+        let offsets = offsets::passing(&self.table, plain).filter(|_| lookup.is_none());
         let (mut parts, mut layouts, mut groups, mut skipped) = (Vec::new(), Vec::new(), 0, 0);
         for part in reader.parts.iter().filter(|part| part.may_show(window)) {
             let layout = part.footer(&reader.files).await?.map(|footer| (pruner.kept_groups(&footer), footer));
@@ -199,6 +193,9 @@ impl TableScan {
                 }
             }
             parts.push(match (&lookup, &exactly) {
+                (None, _) if let Some(offsets) = &offsets => {
+                    reader.allowed_within(part, offsets.clone(), window).await?
+                }
                 (None, _) => reader.allowed(part, window).await?,
                 (Some((lookup, _)), None) => reader.allowed_by(part, lookup, window).await?,
                 (Some((lookup, _)), Some(exactly)) => {
@@ -208,6 +205,7 @@ impl TableScan {
             layouts.push(layout);
         }
         let before = way.paths.len();
+        way.paths.extend(offsets.map(|_| "offsets".into()));
         way.paths.extend(lookup.into_iter().flat_map(|(_, names)| names).map(|name| format!("value index {name}")));
         for (rows, layout) in self.with_matches(filters, parts, &mut way.paths).await?.into_iter().zip(layouts) {
             let Some((kept, footer)) = layout else {

@@ -12,16 +12,13 @@ use quire_proto::Analyzer;
 use super::tokens::{is_word, offsets};
 use super::{
     Alteration, Definition, Fill, IfExists, IndexKind, Making, Statement, bracketed, expect, governance, list,
-    next_name, next_table, search, stored_expression, take, text_to_store,
+    next_name, next_table, search, stored_expression, streams, take, text_to_store,
 };
 use crate::errors::Refused;
 
-const KINDS: [&str; 9] =
-    ["namespace", "database", "branch", "table", "collection", "field", "view", "index", "analyzer"];
-const OTHER_KINDS: [&str; 20] = [
-    "topic",
-    "consumer",
-    "kafka",
+const KINDS: [&str; 10] =
+    ["namespace", "database", "branch", "table", "collection", "field", "view", "index", "analyzer", "topic"];
+const OTHER_KINDS: [&str; 17] = [
     "materialized",
     "model",
     "extractor",
@@ -42,10 +39,16 @@ const OTHER_KINDS: [&str; 20] = [
 ];
 
 fn kind(parser: &mut Parser) -> Result<&'static str> {
+    if let Some(kind) = streams::KINDS.into_iter().find(|kind| take(parser, kind)) {
+        return Ok(kind);
+    }
     let word = parser.next_token().token.to_string().to_lowercase();
     let kinds = KINDS.into_iter().chain(governance::KINDS);
     match kinds.clone().find(|kind| *kind == word) {
         Some(kind) => Ok(kind),
+        None if ["consumer", "kafka", "group"].contains(&word.as_str()) => {
+            refuse!(Syntax, "syntax error: write CONSUMER GROUP, TOPIC CONSUMER or KAFKA CONSUMER")
+        }
         None if OTHER_KINDS.contains(&word.as_str()) => {
             refuse!(NotSupported, "{} is not supported yet", word.to_uppercase())
         }
@@ -109,6 +112,8 @@ pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
         _ if governance::KINDS.contains(&kind) => {
             Definition::Govern(governance::define(parser, kind, if replaces { IfExists::Replace } else { if_exists })?)
         }
+        "topic" => Definition::Stream(streams::topic(parser, if_not_exists)?),
+        _ if streams::KINDS.contains(&kind) => Definition::Stream(streams::define(parser, kind, if_not_exists)?),
         "index" => index(parser, is_unique, if_not_exists)?,
         "analyzer" => {
             Definition::Analyzer { name: next_name(parser)?, filters: search::filters(parser)?, if_not_exists }
@@ -274,8 +279,11 @@ pub(super) fn alter(parser: &mut Parser) -> Result<Definition> {
         return governance::principal(parser, name, kind == "role", Making::Alter { if_exists })
             .map(Definition::Govern);
     }
-    if kind != "table" {
-        refuse!(NotSupported, "only a table, a user and a role can be altered");
+    if let Some(kind) = streams::consumer_kind(kind) {
+        return streams::switch(parser, kind, if_exists).map(Definition::Stream);
+    }
+    if !["table", "topic"].contains(&kind) {
+        refuse!(NotSupported, "only a table, a topic, a consumer, a user and a role can be altered");
     }
     let (_, table) = (take(parser, "ONLY"), next_table(parser)?);
     if let Some(switch) = governance::switch(parser, &table) {
@@ -343,9 +351,9 @@ fn field_alteration(field: String, parser: &mut Parser) -> Result<Alteration> {
 pub(super) fn drop(parser: &mut Parser) -> Result<Definition> {
     let (kind, if_exists) = (kind(parser)?, take(parser, "IF EXISTS"));
     Ok(match kind {
-        "table" | "collection" | "view" => {
+        "table" | "collection" | "view" | "topic" => {
             let (names, cascade) = (list(parser, next_table)?, !take(parser, "RESTRICT") && take(parser, "CASCADE"));
-            Definition::DropRelations { names, are_views: kind == "view", if_exists, cascade }
+            Definition::DropRelations { names, kind, if_exists, cascade }
         }
         "field" => {
             let (name, ()) = (next_name(parser)?, expect(parser, "ON")?);
@@ -355,6 +363,7 @@ pub(super) fn drop(parser: &mut Parser) -> Result<Definition> {
                 if_exists,
             }
         }
+        _ if streams::KINDS.contains(&kind) => Definition::Stream(streams::drop(parser, kind, if_exists)?),
         "analyzer" => Definition::DropAnalyzer { name: next_name(parser)?, if_exists },
         "index" => match (next_name(parser)?, take(parser, "ON")) {
             (name, true) => one_alteration(on_table(parser)?, Alteration::DropConstraint { name, if_exists }),

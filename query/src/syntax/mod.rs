@@ -8,6 +8,7 @@ mod search;
 mod secrets;
 mod settings;
 mod statements;
+mod streams;
 mod times;
 mod tokens;
 mod transactions;
@@ -25,9 +26,11 @@ pub use governance::{Clause, Governing, Making, NewRule, RuleKind};
 use quire_index::vector::Metric;
 use quire_model::catalog::Level;
 use quire_model::names::shown;
+use quire_model::streams::ConsumerKind;
 use quire_model::{CommitId, Field, Result, limits, refuse};
 pub(crate) use search::{OPERATOR_CLASSES, OPERATORS, operator_class};
 pub use secrets::without_secrets;
+pub use streams::{Feed, NewConsumer, Streaming};
 pub use times::Span;
 pub(crate) use times::{Axis, clauses};
 pub use tokens::{Script, memory_to_parse, split};
@@ -56,8 +59,7 @@ pub enum Statement {
     },
     ResetAll,
     Show(Option<String>),
-    /// Of one table, or of the database.
-    Info(Option<String>),
+    Info(Subject),
     Transaction(Control),
     Flush,
     Compact,
@@ -106,6 +108,15 @@ impl Statement {
     }
 }
 
+/// What `INFO` is for.
+#[derive(Debug, Clone)]
+pub enum Subject {
+    Database,
+    Table(String),
+    /// One consumer, or all of a kind.
+    Consumers(ConsumerKind, Option<String>),
+}
+
 #[derive(Debug, Clone)]
 pub struct Select {
     pub query: Box<Query>,
@@ -125,6 +136,12 @@ pub struct Write {
     pub returning: Option<Vec<SelectItem>>,
 }
 
+impl Write {
+    pub fn of(table: String, action: Action) -> Self {
+        Self { table, alias: None, action, portion: None, returning: None }
+    }
+}
+
 #[derive(Debug, Clone)]
 pub enum Action {
     Insert {
@@ -142,6 +159,19 @@ pub enum Action {
     },
     /// Deletes every row of the table and of these others.
     Truncate(Vec<String>),
+    /// Leases a topic's next messages. Its write has a `returning`, which is empty.
+    Read {
+        group: String,
+        limit: Box<Expr>,
+    },
+    /// `ACK`, or else `NACK`.
+    Answer {
+        group: String,
+        offsets: Vec<Expr>,
+        acknowledges: bool,
+    },
+    /// Only a consumer makes it.
+    Consume(Arc<crate::write::Batch>),
 }
 
 #[derive(Debug, Clone)]
@@ -218,7 +248,8 @@ pub enum Definition {
     },
     DropRelations {
         names: Vec<String>,
-        are_views: bool,
+        /// As it was written: `table`, `collection`, `view` or `topic`.
+        kind: &'static str,
         if_exists: bool,
         cascade: bool,
     },
@@ -228,6 +259,7 @@ pub enum Definition {
         if_exists: bool,
     },
     Govern(Governing),
+    Stream(Streaming),
     Analyzer {
         name: String,
         filters: Vec<String>,
@@ -297,7 +329,8 @@ fn parse_secrets_too(text: &str) -> Result<Parsed> {
     if matches!(wire, Some(Wire::CopyOut(_) | Wire::Declare { .. })) && !matches!(statement, Statement::Query(_)) {
         refuse!(NotSupported, "{verb} takes a query");
     }
-    if matches!(statement, Statement::Define(Definition::View { .. } | Definition::Govern(_))) && !parameters.is_empty()
+    if matches!(statement, Statement::Define(Definition::View { .. } | Definition::Govern(_) | Definition::Stream(_)))
+        && !parameters.is_empty()
     {
         refuse!(UnknownParameter, "a definition cannot hold a parameter");
     }

@@ -8,22 +8,20 @@ use quire_model::{Code, Result, refuse};
 
 use super::tokens::{is_word, likely_fault};
 use super::{
-    Action, Definition, OnConflict, Select, Source, Span, Statement, Write, bracketed, definitions, expect, governance,
-    list, next_name, next_table, settings, take, times, transactions, writes,
+    Action, Definition, OnConflict, Select, Source, Span, Statement, Subject, Write, bracketed, definitions, expect,
+    governance, list, next_name, next_table, settings, streams, take, times, transactions, writes,
 };
 use crate::errors::Refused;
 
-const VERBS: [&str; 27] = [
-    "select", "with", "values", "from", "insert", "upsert", "update", "delete", "truncate", "define", "create",
-    "alter", "drop", "explain", "set", "reset", "discard", "use", "show", "info", "flush", "compact", "wait", "grant",
-    "revoke", "purpose", "verify",
+const VERBS: [&str; 30] = [
+    "read", "ack", "nack", "select", "with", "values", "from", "insert", "upsert", "update", "delete", "truncate",
+    "define", "create", "alter", "drop", "explain", "set", "reset", "discard", "use", "show", "info", "flush",
+    "compact", "wait", "grant", "revoke", "purpose", "verify",
 ];
 
 /// The first words of SQL statements, and of Quire's own, that this build does not run.
-const OTHER_VERBS: [&str; 15] = [
-    "read", "ack", "nack", "cancel", "prepare", "execute", "listen", "notify", "merge", "call", "do", "lock",
-    "comment", "refresh", "table",
-];
+const OTHER_VERBS: [&str; 12] =
+    ["cancel", "prepare", "execute", "listen", "notify", "merge", "call", "do", "lock", "comment", "refresh", "table"];
 
 pub(super) fn verb(tokens: &[TokenWithSpan]) -> String {
     let mut words = tokens.iter().take(5).map(|token| token.token.to_string().to_uppercase());
@@ -134,15 +132,11 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
             None => return parser.expected("NAMESPACE, DATABASE or BRANCH", parser.peek_token()).refused(),
         },
         "show" if take(parser, "ALL") => Statement::Show(None),
-        "show" if take(parser, "TABLES") => Statement::Info(None),
+        "show" if take(parser, "TABLES") => Statement::Info(Subject::Database),
         "show" => Statement::Show(Some(settings::name(parser)?)),
-        "info" if take(parser, "FOR DATABASE") => Statement::Info(None),
-        "info" if take(parser, "FOR TOPIC") || take(parser, "FOR KAFKA") => {
-            refuse!(NotSupported, "streams are not supported yet")
-        }
-        "info" => {
-            expect(parser, "FOR TABLE").and_then(|()| next_table(parser)).map(|table| Statement::Info(Some(table)))?
-        }
+        "info" => Statement::Info(expect(parser, "FOR").and_then(|()| subject(parser))?),
+        "read" => Statement::Write(streams::read(parser)?),
+        "ack" | "nack" => Statement::Write(streams::answer(parser, verb == "ack")?),
         "grant" | "revoke" => Statement::Define(Definition::Govern(governance::grant(parser, verb == "revoke")?)),
         "verify" => expect(parser, "AUDIT").map(|()| Statement::VerifyAudit)?,
         "purpose" => refuse!(Syntax, "syntax error: PURPOSE comes once, at the very start of a statement"),
@@ -157,6 +151,21 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
             shown(other),
             suggestion(other, VERBS.iter().chain(&transactions::VERBS))
         ),
+    })
+}
+
+fn subject(parser: &mut Parser) -> Result<Subject> {
+    Ok(if let Some(kind) = streams::take_kind(parser, "CONSUMERS") {
+        Subject::Consumers(kind, None)
+    } else if let Some(kind) = streams::take_kind(parser, "CONSUMER") {
+        Subject::Consumers(kind, Some(next_name(parser)?))
+    } else if take(parser, "TABLE") || take(parser, "TOPIC") {
+        Subject::Table(next_table(parser)?)
+    } else if take(parser, "DATABASE") {
+        Subject::Database
+    } else {
+        let wanted = "DATABASE, TABLE, TOPIC, TOPIC CONSUMER or KAFKA CONSUMER";
+        return parser.expected(wanted, parser.peek_token()).refused();
     })
 }
 

@@ -149,11 +149,5 @@ pub(super) fn truncate(parser: &mut Parser) -> Result<Statement> {
     }
     take(parser, "CONTINUE IDENTITY");
     let _ = take(parser, "CASCADE") || take(parser, "RESTRICT");
-    Ok(Statement::Write(Write {
-        table: tables.remove(0),
-        alias: None,
-        action: Action::Truncate(tables),
-        portion: None,
-        returning: None,
-    }))
+    Ok(Statement::Write(Write::of(tables.remove(0), Action::Truncate(tables))))
 }

@@ -17,7 +17,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::streaming::PartitionStream;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
-use quire_model::internal::COMMITS;
+use quire_model::internal::{COMMITS, DEAD_LETTERS};
 use quire_model::names::{shown, suggestion};
 use quire_model::{Result, Type, refuse};
 
@@ -26,9 +26,9 @@ use crate::errors::{Refused, carried};
 use crate::scan::TableScan;
 use crate::when::When;
 
-pub(crate) const SYSTEM_TABLES: [&str; 8] =
-    ["audit", "branches", "commits", "definitions", "grants", "nodes", "principals", "segments"];
-const NOT_BUILT: [&str; 3] = ["cache", "queries", "dead_letters"];
+pub(crate) const SYSTEM_TABLES: [&str; 9] =
+    ["audit", "branches", "commits", "dead_letters", "definitions", "grants", "nodes", "principals", "segments"];
+const NOT_BUILT: [&str; 2] = ["cache", "queries"];
 
 /// Batches of a table's columns.
 type Columns = BoxStream<'static, Result<Vec<ArrayRef>>>;
@@ -43,7 +43,7 @@ pub(crate) fn table(scope: &Scope, name: &str) -> Result<Arc<dyn TableProvider>>
         refuse!(NotSupported, "a policy or a mask cannot read the tables of schema system");
     }
     let listing = match name {
-        "commits" => None,
+        "commits" | "dead_letters" => None,
         "segments" => Some(storage::segments()),
         "branches" => Some(storage::branches()),
         "nodes" => Some(cluster::nodes()),
@@ -58,11 +58,11 @@ pub(crate) fn table(scope: &Scope, name: &str) -> Result<Arc<dyn TableProvider>>
         }
     };
     scope.notes.named(&format!("system.{name}"));
-    let Some(Listing { fields, rows }) = listing else {
-        let when = When::of_statement(scope)?.without_valid_time();
-        return Ok(Arc::new(TableScan::new(scope, &COMMITS, &BTreeSet::new(), when)));
-    };
     require(scope, name)?;
+    let Some(Listing { fields, rows }) = listing else {
+        let (table, when) = (if name == "commits" { &COMMITS } else { &DEAD_LETTERS }, When::of_statement(scope)?);
+        return Ok(Arc::new(TableScan::new(scope, table, &BTreeSet::new(), when.without_valid_time())));
+    };
     gathered(scope, Schema::new(Vec::from_iter(fields.iter().map(|(name, ty)| ty.arrow_field(name, true)))), rows)
 }
 

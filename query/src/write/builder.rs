@@ -7,7 +7,7 @@ use datafusion::execution::memory_pool::MemoryReservation;
 use quire_index::Keys;
 use quire_model::names::shown;
 use quire_model::{Code, Error, Field, FieldId, Period, Result, SystemField, Table, Timestamp, error};
-use quire_proto::{CommitRequest, Footprint, Right, Stamp};
+use quire_proto::{Change, CommitRequest, Footprint, Right, Stamp};
 use quire_store::{Closing, Draft, OnOverlap, Staging, Unique, Written, period_columns, periods_of};
 
 use super::labels::Heir;
@@ -55,6 +55,8 @@ pub(super) struct Builder<'a> {
     /// Whether two new rows with one key are two updates of one row.
     pub updates_on_conflict: bool,
     pub heir: Option<Heir>,
+    /// For how long from the commit its rows are valid, unless that is for good.
+    pub lasts_micros: Option<i64>,
 }
 
 impl<'a> Builder<'a> {
@@ -73,6 +75,7 @@ impl<'a> Builder<'a> {
             deleted: 0,
             updates_on_conflict: false,
             heir: None,
+            lasts_micros: table.retain_micros(),
         })
     }
 
@@ -86,7 +89,7 @@ impl<'a> Builder<'a> {
         };
         let at_commit = self.closing.at_commit;
         let mut periods = periods_of(rows.column(from), rows.column(to), at_commit);
-        for (period, version) in periods.iter_mut().zip(self.draft.first_version + self.draft.row_count..) {
+        for (period, version) in periods.iter_mut().zip(self.next_version()..) {
             if period.to == at_commit {
                 (period.to, self.closes) = (Timestamp::NEVER, true);
                 self.closing.close(version, Period::since(at_commit))?;
@@ -112,6 +115,17 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
+    /// The provisional id of the next row that is pushed.
+    pub fn next_version(&self) -> u64 {
+        self.draft.first_version + self.draft.row_count
+    }
+
+    /// Ends a version from the commit on.
+    pub fn end(&mut self, version: u64) -> Result<()> {
+        self.closes = true;
+        self.closing.close(version, Period::since(self.closing.at_commit)).map(drop)
+    }
+
     /// Notes the keys of versions that the write closes.
     pub fn closed(&mut self, key: &[ArrayRef]) -> Result<()> {
         self.closes = true;
@@ -129,6 +143,7 @@ impl<'a> Builder<'a> {
             deleted,
             updates_on_conflict,
             heir,
+            lasts_micros,
             memory: _held,
             ..
         } = self;
@@ -143,6 +158,7 @@ impl<'a> Builder<'a> {
             deleted,
             updates_on_conflict,
             heir,
+            lasts_micros,
         })
     }
 }
@@ -159,6 +175,7 @@ pub(super) struct Built {
     updates_on_conflict: bool,
     updates: bool,
     heir: Option<Heir>,
+    pub lasts_micros: Option<i64>,
 }
 
 impl Built {
@@ -169,7 +186,7 @@ impl Built {
         let (mut read, mut written) =
             (Footprint { table, ..Footprint::default() }, Footprint { table, ..self.closed_keys.clone() });
         let has = |wanted: OnOverlap| self.rules.iter().any(|rule| rule.on_overlap == Some(wanted));
-        let new = self.written.table(provisional.clone(), None)?;
+        let new = self.written.table(provisional.clone(), None, None)?;
         if let Some(heir) = &self.heir {
             Box::pin(heir.check_since(scope, &self.table, &new)).await?;
         }
@@ -210,7 +227,9 @@ impl Built {
             widen(&mut read, None::<std::iter::Empty<_>>);
         }
         request.count += self.written.row_count - closing.dropped_rows() + self.deleted;
-        request.changes.push(self.written.change(self.table.id, &closing)?);
+        request
+            .changes
+            .push(Change { lasts_micros: self.lasts_micros, ..self.written.change(self.table.id, &closing)? });
         request.read.push(read);
         request.written.push(written);
         Ok(closing)

@@ -32,6 +32,14 @@ pub(super) fn check_not_lowered(scope: &Scope, before: &ArrayRef, rows: &RecordB
     Ok(())
 }
 
+/// What becomes of a new version that is given a lower classification than its record has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lowering {
+    ForAdmins,
+    /// It keeps the record's, whoever writes it. Whoever sends a consumer a message is no admin.
+    Ignored,
+}
+
 /// Gives new versions the labels of those that they replace, or else of those of their key that have not ended.
 pub(super) struct Heir {
     existing: TableReader,
@@ -39,17 +47,24 @@ pub(super) struct Heir {
     key: Vec<Field>,
     /// The labels of a new record, if a version that has them changes nothing.
     usual: Option<(Option<String>, String)>,
+    lowering: Lowering,
 }
 
 impl Heir {
-    pub async fn new(scope: &Scope, table: &Table, gives_classification: bool) -> Result<Self> {
+    pub async fn new(scope: &Scope, table: &Table, gives_labels: bool, lowering: Lowering) -> Result<Self> {
         let mut existing = scope.open_for(table, &[Right::Select, Right::Update]).await?;
-        let usual = (scope.is_admin || !gives_classification)
+        let usual = ((scope.is_admin && lowering == Lowering::ForAdmins) || !gives_labels)
             .then(|| (scope.access.user.stored.tenant.clone(), scope.settings.classification.clone()));
         if let Some((tenant, classification)) = &usual {
             existing = existing.labelled_other_than(tenant.as_deref(), classification).await?;
         }
-        Ok(Self { existing, made_at: scope.now, key: table.fields_with(&table.key).cloned().collect(), usual })
+        Ok(Self {
+            existing,
+            made_at: scope.now,
+            key: table.fields_with(&table.key).cloned().collect(),
+            usual,
+            lowering,
+        })
     }
 
     fn read(&self) -> Arc<[Field]> {
@@ -91,14 +106,17 @@ impl Heir {
                 }
             }
         }
-        let (own, unstated) = (scope.access.user.stored.tenant.as_deref(), given.map(Array::logical_nulls));
-        let (mut levels, mut tenants) = (levels(scope, &rows), vec![own; rows.num_rows()]);
+        let unstated = given.map(Array::logical_nulls);
+        let proposed = rows.column(rows.schema_ref().index_of(SystemField::Tenant.name())?).as_string_view();
+        let (mut levels, mut tenants) = (levels(scope, &rows), Vec::from_iter(proposed));
         for (row, (_, tenant, kept)) in
             inherited.iter().enumerate().filter_map(|(row, labels)| Some((row, labels.as_ref()?)))
         {
             tenants[row] = tenant.as_deref();
             if unstated.as_ref().is_none_or(|nulls| nulls.as_ref().is_some_and(|nulls| nulls.is_null(row))) {
                 levels[row] = *kept;
+            } else if self.lowering == Lowering::Ignored {
+                levels[row] = levels[row].max(*kept);
             } else if levels[row] < *kept && !scope.is_admin {
                 return Err(lowered().at_row(row));
             }

@@ -4,8 +4,14 @@
 //! snapshot; rows that did not come from the table can be settled again on a later one, without being made again.
 
 mod builder;
+mod consume;
 mod formulas;
+mod groups;
+mod insert;
 mod labels;
+mod landing;
+mod ledger;
+mod messages;
 mod repeats;
 mod replace;
 mod returning;
@@ -17,31 +23,41 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Int64Array, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef};
+pub use consume::{Basis, Batch, Report, fetch, group_progress, inputs_of, kafka_positions};
 pub(crate) use formulas::{check_formula, default_formula};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use quire_model::names::shown;
 use quire_model::settings::Durability;
 use quire_model::{Field, FieldId, Period, Result, SystemField, Table, TableId, Type, error, ipc, refuse};
-use quire_proto::{CommitReply, CommitRequest, Right, Stamp};
-use quire_store::{Closing, OnOverlap, Staging};
+use quire_proto::{CommitReply, CommitRequest, Footprint, Stamp};
+use quire_store::{Closing, Staging};
 pub use repeats::{First, first_with, remember};
 
-use self::builder::{Builder, Built, Rule};
-use self::replace::{Replacer, Target};
+use self::builder::Built;
+use self::insert::{insert, source_rows};
+use self::replace::Target;
 use self::returning::Returning;
-use self::shape::{Input, Shape};
+pub(crate) use self::shape::Input;
 use crate::output::shown_name;
 use crate::plan::{Planner, run};
-use crate::syntax::{Action, Fill, OnConflict, Source, Write};
+use crate::syntax::{Action, Fill, OnConflict, Write};
 use crate::{Rows, Scope, when};
 
-const BATCH_ROWS: usize = 16 << 10;
-const BATCH_BYTES: usize = 16 << 20;
-
 pub struct Prepared {
-    /// The first is the statement's own table. Only `TRUNCATE` has more.
+    /// The first is the statement's own table. Only `TRUNCATE` and the writes of streams have more.
     tables: Vec<Built>,
     returning: Option<Returning>,
+    of_stream: Option<OfStream>,
+}
+
+/// What sets the write of a group or a consumer apart. If it changes nothing, it has no commit.
+struct OfStream {
+    /// Of messages, not of the rows that keep track of them.
+    count: u64,
+    /// The result, if that is more than the count.
+    rows: Option<RecordBatch>,
+    /// The ids of what must be defined at the commit as it was.
+    rests_on: Vec<u64>,
 }
 
 /// What one call of [`Prepared::settle`] decided.
@@ -54,6 +70,14 @@ pub struct Settled {
 pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
     let table = scope.table(&write.table)?;
     let reads = rights::require(scope, table, write)?;
+    match &write.action {
+        Action::Read { group, limit } => return Box::pin(messages::read(scope, table, group, limit)).await,
+        Action::Answer { group, offsets, acknowledges } => {
+            return Box::pin(messages::answer(scope, table, group, offsets, *acknowledges)).await;
+        }
+        Action::Consume(batch) => return Box::pin(consume::apply(scope, table, batch)).await,
+        _ => {}
+    }
     let alias = write.alias.as_deref().unwrap_or(&write.table);
     let mut returning = write.returning.as_ref().map(|items| Returning::new(scope, table, alias, items)).transpose()?;
     let portion =
@@ -68,7 +92,7 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
         Action::Delete { condition, using } => {
             Box::pin(replace::delete(scope, target, condition.as_deref(), using, returning.as_mut())).await?
         }
-        Action::Truncate(_) => Box::pin(replace::delete(scope, target, None, &[], None)).await?,
+        _ => Box::pin(replace::delete(scope, target, None, &[], None)).await?,
     }];
     if let Action::Truncate(others) = &write.action {
         for name in others {
@@ -82,7 +106,7 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
             }
         }
     }
-    Ok(Prepared { tables, returning })
+    Ok(Prepared { tables, returning, of_stream: None })
 }
 
 /// The columns of a write's result.
@@ -90,6 +114,7 @@ pub fn describe(scope: &Scope, write: &Write) -> Result<SchemaRef> {
     let table = scope.table(&write.table)?;
     rights::require(scope, table, write)?;
     match &write.returning {
+        _ if matches!(write.action, Action::Read { .. }) => Ok(messages::schema(table)),
         Some(items) => {
             Ok(Returning::new(scope, table, write.alias.as_deref().unwrap_or(&write.table), items)?.schema())
         }
@@ -133,7 +158,8 @@ pub fn table_for(fill: &Fill, rows: &Rows) -> Result<Table> {
 /// Checks the grants, and says what the load does about a key that is taken.
 pub fn check_fill(scope: &Scope, fill: &Fill, table: &Table) -> Result<OnConflict> {
     let on_conflict = if fill.upserts { OnConflict::Replace } else { OnConflict::Refuse };
-    scope.require(&rights::of_insert(&on_conflict), table.id, &table.name).map(|()| on_conflict)
+    scope.require(&rights::of_insert(&on_conflict), table.id, &table.name)?;
+    rights::check_appends(table, &on_conflict).map(|()| on_conflict)
 }
 
 /// Prepares to write rows whose columns are named as the table's fields.
@@ -164,117 +190,25 @@ pub async fn fill(scope: &Scope, fill: &Fill, table: &Arc<Table>, rows: Rows) ->
     Ok(Prepared {
         tables: vec![insert(scope, table, &table.name, inputs, rows, &on_conflict, false).await?],
         returning: None,
+        of_stream: None,
     })
 }
 
-async fn source_rows(
-    scope: &Scope,
-    table: &Arc<Table>,
-    names: &[String],
-    source: &Source,
-) -> Result<(Vec<Input>, Rows)> {
-    let inputs = |width: usize| {
-        // With no list of fields, short rows fill the first ones.
-        let inputs = match names {
-            [] => Input::all(table, table.visible_fields().take(width).map(|field| field.name.as_str()))?,
-            names => Input::all(table, names.iter().map(String::as_str))?,
-        };
-        if inputs.len() != width {
-            refuse!(Syntax, "the INSERT has {width} values for {} fields", inputs.len());
-        }
-        Result::<_>::Ok(inputs)
-    };
-    match source {
-        Source::Values(rows) => {
-            let inputs = inputs(rows.first().map_or(0, Vec::len))?;
-            let rows = values::rows(scope, table, &inputs, rows).await?;
-            Ok((inputs, Rows { schema: rows.schema(), batches: stream::iter([Ok(rows)]).boxed() }))
-        }
-        Source::Query(query) => {
-            let plan = Planner::new(scope).query(query.clone())?;
-            Ok((inputs(plan.schema().fields().len())?, run(scope, &plan).await?))
-        }
+impl Settled {
+    /// Whether it has nothing to commit.
+    pub fn is_idle(&self) -> bool {
+        self.request.changes.is_empty()
     }
-}
-
-/// The key or the unique index that has just these fields.
-fn unique_set(table: &Table, names: &[String]) -> Result<Vec<FieldId>> {
-    let ids = table.ordered_fields(names)?;
-    let found =
-        table.unique_sets().into_iter().find(|set| set.len() == ids.len() && set.iter().all(|id| ids.contains(id)));
-    found.ok_or_else(|| {
-        error!(BadReference, "table {} has no key or unique index on just ({})", shown(&table.name), names.join(", "))
-    })
-}
-
-async fn insert(
-    scope: &Scope,
-    table: &Arc<Table>,
-    alias: &str,
-    inputs: Vec<Input>,
-    rows: Rows,
-    on_conflict: &OnConflict,
-    is_returned: bool,
-) -> Result<Built> {
-    let target = match on_conflict {
-        OnConflict::DoNothing(names) | OnConflict::DoUpdate(names, _) if !names.is_empty() => {
-            Some(unique_set(table, names)?)
-        }
-        _ => None,
-    };
-    let updates = matches!(on_conflict, OnConflict::DoUpdate(..));
-    if updates && target.iter().flatten().any(|field| scope.is_masked(table, *field)) {
-        refuse!(Denied, "ON CONFLICT DO UPDATE cannot find rows by a field that is masked");
-    }
-    let upserts = matches!(on_conflict, OnConflict::Replace | OnConflict::ReplaceUntilNext);
-    let commands = [(Right::Insert, true), (Right::Update, upserts), (Right::Select, is_returned || updates)];
-    let commands: Vec<_> = commands.into_iter().filter_map(|(command, applies)| applies.then_some(command)).collect();
-    let is_dated =
-        inputs.iter().any(|input| input.is(SystemField::ValidFrom.id()) || input.is(SystemField::ValidTo.id()));
-    let inherits = upserts || (is_dated && matches!(on_conflict, OnConflict::Refuse));
-    let mut shape = Shape::new(scope, table, inputs, updates, &commands).await?;
-    if inherits && !shape.makes_its_keys() {
-        shape = Box::pin(shape.inheriting()).await?;
-    }
-    let rules = table.unique_sets().into_iter().map(|set| {
-        let (is_key, is_target) = (set == table.key, target.as_ref().is_none_or(|target| *target == set));
-        let on_overlap = match on_conflict {
-            _ if is_key && shape.makes_its_keys() && !updates => None,
-            OnConflict::Replace if is_key => Some(OnOverlap::Replace),
-            OnConflict::ReplaceUntilNext if is_key => Some(OnOverlap::ReplaceUntilNext),
-            OnConflict::DoNothing(_) if is_target => Some(OnOverlap::Skip),
-            _ => Some(OnOverlap::Refuse),
-        };
-        Rule::new(table, &set, on_overlap)
-    });
-    let mut builder = Builder::new(scope, table, rules.collect())?;
-    let replacer = match on_conflict {
-        OnConflict::DoUpdate(_, change) => Some(
-            Box::pin(Replacer::new(scope, table, alias, target.as_ref().unwrap_or(&table.key), change, &shape)).await?,
-        ),
-        _ => None,
-    };
-    let mut earlier_rows = 0;
-    // A batch of a few bytes can stand for any number of NULLs, each of which becomes a whole row.
-    let step = (BATCH_BYTES / shape.least_row_bytes()).clamp(1, BATCH_ROWS);
-    let slices = |batch: RecordBatch| {
-        let starts = stream::iter((0..batch.num_rows()).step_by(step));
-        starts.map(move |start| Result::<_>::Ok(batch.slice(start, step.min(batch.num_rows() - start))))
-    };
-    let mut batches = rows.batches.map_ok(slices).try_flatten();
-    while let Some(batch) = batches.try_next().await? {
-        let proposed = shape.apply(&batch).await.map_err(|refusal| refusal.after_rows(earlier_rows))?;
-        earlier_rows += batch.num_rows() as u64;
-        match &replacer {
-            Some(replacer) => Box::pin(replacer.insert_or_update(proposed, &mut builder)).await?,
-            None => builder.push(proposed).await?,
-        }
-    }
-    builder.heir = shape.heir.take();
-    builder.finish().await
 }
 
 impl Prepared {
+    fn of_stream(mut tables: Vec<Built>, of_stream: OfStream) -> Self {
+        if let [first, others @ ..] = &mut tables[..] {
+            others.iter_mut().for_each(|other| first.written.staging.absorb(&mut other.written.staging));
+        }
+        Self { tables, returning: None, of_stream: Some(of_stream) }
+    }
+
     pub fn table(&self) -> &Arc<Table> {
         &self.tables[0].table
     }
@@ -319,29 +253,47 @@ impl Prepared {
             other.settle(scope, &provisional, &mut request).await?;
         }
         // Before the commit, so that an error in it changes nothing.
-        let returned = self.returned(scope, provisional, &closing).await?;
+        let mut returned = self.returned(scope, provisional, None, &closing).await?;
+        if let Some(OfStream { count, rows, rests_on }) = &self.of_stream {
+            request.changes.retain(|change| change.row_count > 0 || !change.closures.is_empty());
+            request.written.retain(|written| request.changes.iter().any(|change| change.table == written.table));
+            request.read.extend(rests_on.iter().map(|id| Footprint { table: *id, ..Footprint::default() }));
+            request.count = *count;
+            returned = rows.clone().map(|rows| Rows::for_clients(&rows.schema(), stream::iter([Ok(rows)]).boxed()));
+        }
         if !scope.is_in_transaction {
             request.read.extend(scope.reads.footprints());
         }
         Ok(Settled { request, closing, returned })
     }
 
-    async fn returned(&self, scope: &Scope, stamp: Stamp, closing: &Closing) -> Result<Option<Rows>> {
+    async fn returned(
+        &self,
+        scope: &Scope,
+        stamp: Stamp,
+        first_version: Option<u64>,
+        closing: &Closing,
+    ) -> Result<Option<Rows>> {
         let Some(returning) = &self.returning else { return Ok(None) };
-        returning.rows(scope, self.table(), self.tables[0].written.table(stamp, Some(closing))?).await.map(Some)
+        returning
+            .rows(scope, self.table(), self.tables[0].written.table(stamp, first_version, Some(closing))?)
+            .await
+            .map(Some)
     }
 
-    /// The statement's result, once it is committed.
-    pub async fn result(&self, scope: &Scope, settled: Settled, committed: CommitReply) -> Result<Rows> {
+    /// The statement's result, once it is committed, or is known to be idle.
+    pub async fn result(&self, scope: &Scope, settled: Settled, committed: Option<CommitReply>) -> Result<Rows> {
         let Settled { request, closing, mut returned } = settled;
-        if self.returning.as_ref().is_some_and(Returning::needs_stamp) {
-            let stamp = Stamp { commit: committed.commit, time: committed.time, provenance: Some(scope.provenance()) };
+        if let Some(committed) = committed.filter(|_| self.returning.as_ref().is_some_and(Returning::needs_stamp)) {
+            let (CommitReply { commit, time, first_version }, own) = (committed, &self.tables[0]);
+            let valid_to = own.lasts_micros.map(|lasts| time + lasts);
+            let stamp = Stamp { commit, time, provenance: Some(scope.provenance()), valid_to };
             // The first result frees its memory for the second. An error now must not pass for a refusal.
             drop(returned);
-            returned = self.returned(scope, stamp, &closing).await.map_err(|cause| {
-                error!(OutcomeUnknown, "commit {} stands, but RETURNING failed: {cause}", committed.commit)
-            })?;
+            returned = self.returned(scope, stamp, own.table.topic.map(|_| first_version), &closing).await.map_err(
+                |cause| error!(OutcomeUnknown, "commit {} stands, but RETURNING failed: {cause}", committed.commit),
+            )?;
         }
-        returned.map_or_else(|| summary(request.count, Some(committed.commit)), Ok)
+        returned.map_or_else(|| summary(request.count, committed.map(|committed| committed.commit)), Ok)
     }
 }

@@ -78,7 +78,7 @@ pub async fn remember(
         Builder::new(scope, &REQUESTS, vec![Rule::new(&REQUESTS, &REQUESTS.key, Some(OnOverlap::Replace))])?;
     builder.push(stored_batch(&columns, 1)?).await?;
     let built = builder.finish().await?;
-    built.settle(scope, &Stamp { commit: 0, time: scope.now.next().0, provenance: None }, request).await?;
+    built.settle(scope, &Stamp { time: scope.now.next().0, ..Stamp::default() }, request).await?;
     (request.count, request.idempotency_key) = (count, Some(key.into()));
     Ok(built.written.staging)
 }

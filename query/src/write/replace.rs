@@ -126,7 +126,12 @@ fn numbered(head: Vec<Expr>, rest: Vec<Expr>) -> Vec<(String, Expr)> {
 
 /// Closes what the rows name, within the portion. Returns the rows that closed something, less their ids and keys,
 /// each with the period that it closed.
-fn close(found: &RecordBatch, key_width: usize, portion: Period, builder: &mut Builder) -> Result<RecordBatch> {
+pub(super) fn close(
+    found: &RecordBatch,
+    key_width: usize,
+    portion: Period,
+    builder: &mut Builder,
+) -> Result<RecordBatch> {
     let at_commit = builder.closing.at_commit;
     let mut periods = periods_of(found.column(1), found.column(2), at_commit);
     if periods.iter().any(|period| period.from == at_commit) {

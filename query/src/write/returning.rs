@@ -57,7 +57,7 @@ impl Returning {
     /// Whether it shows something of new rows that only the commit knows.
     pub fn needs_stamp(&self) -> bool {
         let stamped = [SystemField::ValidFrom, SystemField::SystemFrom, SystemField::Commit].map(SystemField::id);
-        self.deleted.is_empty() && self.fields.iter().any(|field| stamped.contains(&field.id))
+        self.deleted.is_empty() && self.fields.iter().any(|field| stamped.contains(&field.id) || field.is_offset())
     }
 
     pub fn keep_deleted(&mut self, rows: RecordBatch) -> Result<()> {

@@ -7,7 +7,7 @@ use arrow::array::{AsArray, RecordBatch};
 use datafusion::sql::sqlparser::ast::{Expr, visit_expressions};
 use quire_model::names::shown;
 use quire_model::settings::{CLASSIFICATIONS, level};
-use quire_model::{Field, Result, SystemField, Table, error};
+use quire_model::{Field, Result, SystemField, Table, error, refuse};
 use quire_proto::Right;
 use quire_store::Permit;
 
@@ -23,8 +23,21 @@ pub(super) fn of_insert(on_conflict: &OnConflict) -> Vec<Right> {
     }
 }
 
+/// A topic's messages are never replaced, and none is skipped after it has got its offset.
+pub(super) fn check_appends(table: &Table, on_conflict: &OnConflict) -> Result<()> {
+    if table.topic.is_some() && !matches!(on_conflict, OnConflict::Refuse) {
+        refuse!(WrongKind, "{} is a topic, which is append-only: it takes a plain INSERT", shown(&table.name));
+    }
+    Ok(())
+}
+
 /// Checks the grants. As in PostgreSQL, a write that reads its table's fields needs `SELECT`; returns whether it does.
 pub(super) fn require(scope: &Scope, table: &Table, write: &Write) -> Result<bool> {
+    match &write.action {
+        Action::Read { .. } | Action::Answer { .. } => drop(scope.catalog.topic(scope.branch()?.id, &table.name)?),
+        Action::Insert { on_conflict, .. } => check_appends(table, on_conflict)?,
+        _ => check_appends(table, &OnConflict::Replace)?,
+    }
     if scope.is_admin {
         return Ok(false);
     }
@@ -46,6 +59,8 @@ pub(super) fn require(scope: &Scope, table: &Table, write: &Write) -> Result<boo
             rights.push(Right::Delete);
         }
         Action::Truncate(_) => rights.push(Right::Delete),
+        Action::Read { .. } | Action::Answer { .. } => reads = true,
+        Action::Consume(_) => rights = of_insert(&OnConflict::Replace),
     }
     rights.extend(reads.then_some(Right::Select).into_iter().chain((reads && is_past).then_some(Right::History)));
     scope.require(&rights, table.id, &table.name).map(|()| reads)

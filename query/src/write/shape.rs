@@ -21,14 +21,17 @@ use serde_json::value::RawValue;
 
 use super::builder::columns_of;
 use super::formulas::{default_values, kept_check};
-use super::labels::{Heir, LABELS};
+use super::labels::{Heir, LABELS, Lowering};
 use super::rights;
 use crate::Scope;
 use crate::plan::Formula;
 
+const BATCH_ROWS: usize = 16 << 10;
+const BATCH_BYTES: usize = 16 << 20;
+
 /// What a column of the input is for.
 #[derive(Debug, Clone)]
-pub(super) enum Input {
+pub(crate) enum Input {
     Field(Field),
     /// A member of a collection's `doc`.
     Undeclared(String),
@@ -39,7 +42,13 @@ impl Input {
         let mut seen = std::collections::HashSet::new();
         let input = |name| match (table.field(name), SystemField::named(name)) {
             _ if !seen.insert(name) => refuse!(DuplicateField, "field {} is given twice", shown(name)),
+            (Ok(field), _) if field.is_offset() => {
+                refuse!(Generated, "a topic's commit assigns _offset, which cannot be given")
+            }
             (Ok(field), _) => Ok(Self::Field(field.clone())),
+            (_, Some(SystemField::ValidFrom | SystemField::ValidTo)) if table.topic.is_some() => {
+                refuse!(Generated, "a message is valid from its commit for as long as its topic retains it")
+            }
             (_, Some(system)) if system.may_be_given() => Ok(Self::Field(system.field())),
             (_, Some(_)) => refuse!(Generated, "field {} is set by Quire, and cannot be given", shown(name)),
             (Err(_), None) if table.doc.is_some() => Ok(Self::Undeclared(name.into())),
@@ -86,8 +95,7 @@ impl<'a> Shape<'a> {
             other => is_given(*other) || (stores_all && (other.may_be_given() || *other == SystemField::Tenant)),
         };
         let fields = table
-            .fields
-            .iter()
+            .stored_fields()
             .cloned()
             .chain(SystemField::ALL.into_iter().filter(is_stored).map(SystemField::field))
             .collect();
@@ -106,16 +114,17 @@ impl<'a> Shape<'a> {
     }
 
     /// For rows that may be new versions of records, and then take their labels.
-    pub async fn inheriting(mut self) -> Result<Self> {
-        let gives_classification = self.inputs.iter().any(|input| input.is(SystemField::Classification.id()));
-        self.heir = Some(Heir::new(self.scope, self.table, gives_classification).await?);
-        self.fields.retain(|field| field.id != SystemField::Classification.id());
+    pub async fn inheriting(mut self, lowering: Lowering) -> Result<Self> {
+        let gives_labels = self.inputs.iter().any(|input| LABELS.iter().any(|label| input.is(label.id())));
+        self.heir = Some(Heir::new(self.scope, self.table, gives_labels, lowering).await?);
+        self.fields.retain(|field| !LABELS.iter().any(|label| label.id() == field.id));
         self.fields.extend(LABELS.map(SystemField::field));
         Ok(self)
     }
 
-    pub fn least_row_bytes(&self) -> usize {
-        self.fields.iter().map(|field| field.ty.least_bytes()).sum()
+    /// An input of a few bytes can stand for any number of NULLs, each of which becomes a whole row.
+    pub fn rows_at_once(&self) -> usize {
+        (BATCH_BYTES / self.fields.iter().map(|field| field.ty.least_bytes()).sum::<usize>()).clamp(1, BATCH_ROWS)
     }
 
     /// Whether every key is a new `_id`, which cannot be taken.

@@ -1,0 +1,139 @@
+//! Runs this reader's share of the cluster's consumers.
+//!
+//! Every reader works the shares out from the same catalog and roster. While two disagree, both may run a consumer, and
+//! its stored positions see to it that only one applies each message.
+
+mod info;
+mod kafka;
+mod run;
+mod topic;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use quire_model::Error;
+use quire_model::streams::Consumer;
+use quire_proto::{ConsumerProgress, ConsumersReply, ConsumersRequest, Refusal, Role};
+use quire_store::View;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use self::kafka::check_settings;
+use crate::Reader;
+
+/// As the audit names it.
+pub(crate) const DOOR: &str = "consumer";
+/// How long a node that stops waits for batches to end, and for its members to leave their groups.
+const LEAVE_WITHIN: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub(crate) struct Consumers {
+    /// The versions of catalog and roster that it has acted on, and by id the latest run of each consumer.
+    runs: Mutex<((u64, u64), BTreeMap<u64, Arc<Run>>)>,
+    stop: CancellationToken,
+    tasks: TaskTracker,
+}
+
+/// One consumer on this reader, until its definition or its share changes.
+struct Run {
+    consumer: Arc<Consumer>,
+    /// For Kafka, the trouble of each of its members here. A topic consumer has one, and no trouble there.
+    members: Vec<Arc<Mutex<Option<Error>>>>,
+    /// Also cancelled when it halts.
+    stop: CancellationToken,
+    /// Why it has halted, or else why its last batch failed.
+    error: Mutex<Option<Error>>,
+    loss: Mutex<Option<String>>,
+    /// Applied and quarantined, in all its runs since the node started.
+    counts: Arc<[AtomicU64; 2]>,
+}
+
+/// By consumer, how many members a node has. They are dealt out to the readers in turn.
+fn shares<'a>(view: &'a View, node: &str) -> impl Iterator<Item = (&'a Arc<Consumer>, usize)> {
+    let readers = Vec::from_iter(view.roster.serving(Role::Reader).map(|reader| reader.name == node));
+    let mut turns = readers.into_iter().cycle();
+    view.catalog.all_consumers().map(move |consumer| {
+        let members = if consumer.kafka().is_some() { consumer.stored.parallelism } else { 1 };
+        let own = turns.by_ref().take(members as usize).filter(|is_own| *is_own).count();
+        (consumer, if consumer.stored.is_stopped { 0 } else { own })
+    })
+}
+
+impl Reader {
+    pub fn start_consumers(&self) {
+        let Some(reader) = self.own.upgrade() else { return };
+        self.consumers.tasks.spawn(self.consumers.stop.clone().run_until_cancelled_owned(async move {
+            let is_new = |view: &View| (view.catalog.version, view.roster.version) != reader.consumers.runs.lock().0;
+            while reader.lease.when(is_new).await.is_ok() {
+                reader.take_shares();
+            }
+            reader.consumers.stop.cancel();
+        }));
+    }
+
+    pub async fn stop_consumers(&self) {
+        self.consumers.stop.cancel();
+        self.consumers.tasks.close();
+        let _ = tokio::time::timeout(LEAVE_WITHIN, self.consumers.tasks.wait()).await;
+    }
+
+    fn take_shares(&self) {
+        let view = self.lease.view();
+        let ((versions, runs), latest) =
+            (&mut *self.consumers.runs.lock(), (view.catalog.version, view.roster.version));
+        let Some(reader) = self.own.upgrade().filter(|_| latest.0 >= versions.0 && latest.1 >= versions.1) else {
+            return;
+        };
+        let mut earlier = std::mem::take(runs);
+        for (consumer, members) in shares(&view, self.lease.node()) {
+            let run = match earlier.remove(&consumer.id) {
+                Some(run) if (run.consumer.defined_at, run.members.len()) == (consumer.defined_at, members) => run,
+                last => {
+                    last.iter().for_each(|last| last.stop.cancel());
+                    // `STOP` leaves the reason of a halt in view.
+                    let error =
+                        last.as_ref().filter(|_| consumer.stored.is_stopped).and_then(|last| last.error.lock().clone());
+                    let run = Arc::new(Run {
+                        consumer: consumer.clone(),
+                        members: (0..members).map(|_| Arc::default()).collect(),
+                        stop: self.consumers.stop.child_token(),
+                        error: error.into(),
+                        loss: Mutex::default(),
+                        counts: last.map(|last| last.counts.clone()).unwrap_or_default(),
+                    });
+                    if members > 0 {
+                        self.consumers.tasks.spawn(run.clone().consume(reader.clone()));
+                    }
+                    run
+                }
+            };
+            runs.insert(consumer.id, run);
+        }
+        earlier.values().for_each(|dropped| dropped.stop.cancel());
+        *versions = latest;
+    }
+}
+
+impl Run {
+    fn progress(&self) -> ConsumerProgress {
+        let is_running = !self.members.is_empty() && !self.stop.is_cancelled();
+        let trouble = self.members.iter().filter(|_| is_running).find_map(|trouble| trouble.lock().clone());
+        let last_error = self.error.lock().clone().or(trouble).map(|error| error.to_string());
+        let [applied, quarantined] = self.counts.each_ref().map(|count| count.load(Ordering::Relaxed));
+        ConsumerProgress { is_running, applied, quarantined, last_error: last_error.or(self.loss.lock().clone()) }
+    }
+}
+
+#[async_trait]
+impl quire_proto::Reader for Reader {
+    async fn consumers(&self, request: ConsumersRequest) -> Result<ConsumersReply, Refusal> {
+        self.lease.held_when(|view| view.catalog.version >= request.catalog_version).await?;
+        self.take_shares();
+        let consumers = self.consumers.runs.lock().1.iter().map(|(id, run)| (*id, run.progress())).collect();
+        Ok(ConsumersReply { consumers })
+    }
+}
