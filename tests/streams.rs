@@ -222,6 +222,45 @@ fn retain_hides_messages_on_time_and_frees_their_bytes_on_every_branch() {
 }
 
 #[test]
+fn messages_that_expire_unread_are_a_dead_letter_unless_they_did_so_before_the_consumer_began() {
+    run(async {
+        let machine = Machine::new();
+        let node = Running::start(&machine, usual_limits()).await.unwrap();
+        let (root, pass) = (node.connect(), |seconds: i64| machine.state.lock().clock += seconds * SECOND);
+        let send = |id: u32| format!("INSERT INTO t (payload) VALUES ('{{\"id\": {id}}}')");
+        root.run(&format!("DEFINE TOPIC t RETAIN '1 minute'; DEFINE TABLE ids (id int PRIMARY KEY); {}", send(1)))
+            .await;
+        pass(61);
+        root.run("DEFINE TOPIC CONSUMER c FROM t GROUP 'g' INTO ids IDENTITY id MAP id AS id ON FAILURE stop").await;
+        root.run(&send(2)).await;
+        until(&root, "SELECT id FROM ids", &["2"]).await;
+        root.run(&format!("ALTER TOPIC CONSUMER c STOP; {}; {}", send(3), send(4))).await;
+        pass(61);
+        root.run(&format!("{}; ALTER TOPIC CONSUMER c START", send(5))).await;
+        until(&root, "SELECT id FROM ids ORDER BY 1", &["2", "5"]).await;
+        let loss = "RETAIN deleted offsets 3 to 4 before they were read";
+        assert_eq!(root.run("SELECT error FROM system.dead_letters").await, [loss]);
+        assert!(root.run("INFO FOR TOPIC CONSUMER c").await[0].contains(loss));
+        node.cut_power().await;
+    });
+}
+
+#[test]
+fn a_lease_runs_from_its_read_and_not_from_the_start_of_its_transaction() {
+    run(async {
+        let machine = Machine::new();
+        let node = Running::start(&machine, usual_limits()).await.unwrap();
+        let (root, read) = (node.connect(), "READ FROM t GROUP 'g' LIMIT 1");
+        root.run("DEFINE TOPIC t; DEFINE CONSUMER GROUP 'g' ON TOPIC t LEASE '5s'").await;
+        root.run("INSERT INTO t (key) VALUES ('a'); BEGIN; SELECT count(*) FROM t").await;
+        machine.state.lock().clock += 6 * SECOND;
+        assert_eq!(root.run(read).await, ["1 a NULL 1"]);
+        assert_eq!(root.run(&format!("COMMIT; {read}")).await, [""; 0]);
+        node.cut_power().await;
+    });
+}
+
+#[test]
 fn a_topic_consumer_applies_each_message_once_whenever_the_power_goes() {
     run(async {
         let (random, mut count) = (&mut StdRng::seed_from_u64(seed()), 0);

@@ -60,6 +60,8 @@ def test_limits_and_offsets_may_be_parameters_and_a_read_only_tool_cannot_lease(
     with refused("22023"):
         db.rows("ACK events GROUP 'g' OFFSETS $1", [None])
     assert [(row[0], row[3]) for row in db.rows("READ FROM events GROUP 'g' LIMIT $1", [5])] == [(3, 2), (4, 2), (9, 1)]
+    assert pg.execute("DROP CONSUMER GROUP 'g' ON TOPIC events").statusmessage == "DROP CONSUMER GROUP"
+    assert len(doors.tool("history", table="events", key=3)["rows"]) == 1
 
 
 BAD = [

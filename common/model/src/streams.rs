@@ -141,7 +141,7 @@ pub enum Content {
     Tombstone,
     /// A topic's message whose payload is NULL.
     Null,
-    /// Stands for the offsets from this one through its own, which Kafka deleted before they were read.
+    /// Stands for the offsets from this one through its own, which were deleted before they were read.
     Lost(i64),
     /// No message: there is nothing more to read through its offset.
     Passed,

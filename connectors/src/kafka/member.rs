@@ -23,6 +23,8 @@ const POLL: Duration = Duration::from_millis(100);
 const TICK: Duration = Duration::from_millis(500);
 /// For one question to the brokers.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A rebalance that waits for a dead member is shorter, with the default session.
+const ASSIGNED_WITHIN: Duration = Duration::from_secs(20);
 /// A connection that has lasted this long has got over whatever ended the last one.
 const SOUND_AFTER: Duration = Duration::from_secs(120);
 const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(10)];
@@ -126,6 +128,9 @@ impl ConsumerContext for Session {
             let set = list.elements().into_iter().try_for_each(|mut one| one.set_offset(start(one.partition())));
             set.map_err(|cause| self.member.kafka.trouble(cause))
         });
+        if started.is_ok() && !partitions.is_empty() {
+            *self.member.trouble.lock() = None;
+        }
         let mut state = self.state.lock();
         (state.assigned, state.failure) = (started.is_ok().then_some(partitions), started.err());
     }
@@ -198,7 +203,7 @@ impl Session {
     }
 
     fn read(&self, client: &BaseConsumer<Self>) -> Result<()> {
-        let (mut next_tick, mut buffer) = (Instant::now(), BytesMut::new());
+        let (mut next_tick, mut last_assigned, mut buffer) = (Instant::now(), Instant::now(), BytesMut::new());
         while !self.member.events.is_closed() {
             let (mut messages, mut bytes, mut wait, mut fault) = (Vec::new(), 0, POLL, None);
             // A rebalance ends this loop too, so that no message is read after one that has failed.
@@ -221,6 +226,11 @@ impl Session {
             if Instant::now() >= next_tick {
                 self.tick(client)?;
                 next_tick = Instant::now() + TICK;
+                if self.state.lock().assigned.is_some() {
+                    last_assigned = Instant::now();
+                } else if last_assigned.elapsed() > ASSIGNED_WITHIN && self.member.trouble.lock().is_none() {
+                    self.member.note(self.member.kafka.trouble("the group's rebalance does not end"));
+                }
             }
         }
         Ok(())

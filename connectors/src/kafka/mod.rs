@@ -75,6 +75,16 @@ impl ClientContext for Listener {
 
 impl ConsumerContext for Listener {}
 
+/// A short secret stays where it is only a part of a word, since the spoilt word would give it away.
+fn starred(text: &str, secret: &str) -> String {
+    let (mut pieces, is_word) = (text.split(secret), |c: char| c.is_alphanumeric());
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |done, next| {
+        let is_inside = secret.len() < 8 && (done.ends_with(is_word) || next.starts_with(is_word));
+        done + if is_inside { secret } else { "***" } + next
+    })
+}
+
 impl Kafka {
     /// It names neither brokers nor a group.
     fn config(&self) -> ClientConfig {
@@ -94,7 +104,7 @@ impl Kafka {
             KAFKA_SECRETS.iter().filter_map(|name| self.settings.get(*name)).filter(|secret| !secret.is_empty());
         let mut secrets = Vec::from_iter(secrets);
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        printable(&secrets.into_iter().fold(text.to_string(), |text, secret| text.replace(secret, "***")))
+        printable(&secrets.into_iter().fold(text.to_string(), |text, secret| starred(&text, secret)))
     }
 
     fn trouble(&self, cause: impl ToString) -> Error {
@@ -162,5 +172,13 @@ impl Kafka {
 
     fn list(&self, offsets: impl Iterator<Item = (i32, Offset)>) -> Result<TopicPartitionList, KafkaError> {
         TopicPartitionList::from_topic_map(&offsets.map(|(one, offset)| ((self.topic.clone(), one), offset)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_secret_is_starred_and_words_that_only_hold_it_are_kept() {
+        assert_eq!(super::starred("a: sasl failed for 'a'", "a"), "***: sasl failed for '***'");
     }
 }

@@ -162,7 +162,8 @@ impl Tools {
 
     /// Runs one INSERT, UPSERT, UPDATE, DELETE or definition, and commits it. Give values in `params`. It returns
     /// `count` and `commit_id`, unless it has RETURNING. What a write replaces stays readable with `AS OF`. To correct
-    /// the past, write `UPDATE t FOR PORTION OF VALID_TIME FROM x TO y SET …`.
+    /// the past, write `UPDATE t FOR PORTION OF VALID_TIME FROM x TO y SET …`. A topic's `READ`, `ACK` and `NACK` are
+    /// writes too.
     #[tool(annotations(read_only_hint = false, destructive_hint = true))]
     async fn write(&self, Parameters(asked): Parameters<Sql>, call: RequestContext<RoleServer>) -> CallToolResult {
         self.answer(call, async |database| asked.run(&*database, true).await).await

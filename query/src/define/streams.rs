@@ -1,6 +1,7 @@
 //! Topics, groups and consumers, and what they keep others from dropping.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use quire_model::access::Access;
 use quire_model::catalog;
@@ -109,6 +110,10 @@ fn consumer(scope: &Scope, new: &NewConsumer) -> Result<Proposal> {
         Feed::Topic => {
             let topic = catalog.topic(branch, &new.topic)?;
             let known = catalog.group(branch, topic, &new.group).map(|group| group.id);
+            let is_rival = |other: &&Arc<Consumer>| other.group() == known.clone().ok() && other.table() != table.id;
+            if let Some(other) = catalog.consumers(branch).find(is_rival).filter(|_| known.is_ok()) {
+                refuse!(InUse, "{} takes that group's messages to another table; give another GROUP", named(other));
+            }
             put.extend(known.is_err().then(|| group(scope, topic, &new.group, None, None)).transpose()?);
             Source::Group(known.unwrap_or(catalog.next_id))
         }
@@ -144,7 +149,10 @@ fn mapping(table: &Table, new: &NewConsumer) -> Result<Vec<Mapped>> {
     if new.map.len() > limits::FIELDS {
         refuse!(TooManyFields, "MAP names at most {} fields", limits::FIELDS);
     }
-    let pairs = Vec::from_iter(new.identity.iter().zip(key).chain(new.map.iter().map(|(path, field)| (path, field))));
+    let mut pairs = Vec::from_iter(new.identity.iter().zip(key));
+    // `MAP` may repeat what `IDENTITY` says, which is all that it can say of a table with no other field.
+    let others = new.map.iter().map(|(path, field)| (path, field)).filter(|pair| !pairs.contains(pair));
+    pairs.extend(Vec::from_iter(others));
     let inputs = Input::all(table, pairs.iter().map(|(_, field)| field.as_str()))?;
     if inputs.iter().any(|input| input.is(SystemField::Source.id())) {
         refuse!(Generated, "a consumer sets _source itself, to the message's topic and offset");

@@ -59,7 +59,7 @@ pub(super) fn quoting_none(text: &str, refusal: Error) -> Error {
             } else {
                 ""
             };
-            let grammar = match text[..start].to_lowercase().contains("consumer") {
+            let grammar = match ["kafka", "consumer"].iter().any(|word| text[..start].to_lowercase().contains(word)) {
                 true => {
                     "A Kafka consumer takes FROM 'host:port', … TOPIC 'name' GROUP 'name' FORMAT json INTO table IDENTITY \
                      path, … MAP path AS field, … ON FAILURE quarantine or stop, and then perhaps PARALLELISM n and WITH \

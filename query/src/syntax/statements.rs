@@ -27,8 +27,11 @@ pub(super) fn verb(tokens: &[TokenWithSpan]) -> String {
     let mut words = tokens.iter().take(5).map(|token| token.token.to_string().to_uppercase());
     match words.next().unwrap_or_default().as_str() {
         first @ ("CREATE" | "DEFINE" | "ALTER" | "DROP") => {
-            let kind = words.find(|word| !["OR", "REPLACE", "UNIQUE"].contains(&word.as_str()));
-            format!("{} {}", first.replace("DEFINE", "CREATE"), kind.unwrap_or_default())
+            let kind = words.find(|word| !["OR", "REPLACE", "UNIQUE"].contains(&word.as_str())).unwrap_or_default();
+            let longer = Some(format!("{kind} {}", words.next().unwrap_or_default()));
+            let longer =
+                longer.filter(|words| super::streams::KINDS.iter().any(|kind| kind.eq_ignore_ascii_case(words)));
+            format!("{} {}", first.replace("DEFINE", "CREATE"), longer.unwrap_or(kind))
         }
         first => first.into(),
     }

@@ -50,7 +50,7 @@ pub struct Report {
     pub quarantined: u64,
     /// Why it stops at the next one.
     pub halt: Option<Error>,
-    /// The latest messages that Kafka has deleted unread.
+    /// The latest messages that were deleted unread.
     pub loss: Option<String>,
 }
 
@@ -96,9 +96,16 @@ fn group_of<'a>(scope: &'a Scope, consumer: &Consumer) -> Result<(&'a Arc<Table>
 /// A topic consumer's next messages. Reading them changes nothing, and so uses up no delivery.
 pub async fn fetch(scope: &Scope, consumer: &Consumer, count: usize, bytes: usize) -> Result<(Vec<Message>, Basis)> {
     let (topic, group) = group_of(scope, consumer)?;
-    let rows = Deliveries::of(scope, topic, group, None).await?.next(count as u64, bytes).await?;
-    let basis = Basis::Topic { epoch: scope.branch()?.snapshot.epoch, catalog_version: scope.catalog.version };
-    Ok((as_messages(&rows), basis))
+    let deliveries = Deliveries::of(scope, topic, group, None).await?;
+    let messages = match deliveries.expired().await? {
+        // A start is stored even if no message has come, so that a later loss shows.
+        expired if topic.retain_micros().is_some() && !deliveries.has_begun() => {
+            vec![Message::bare(0, expired.map_or(0, |(_, last)| last as i64), Content::Passed)]
+        }
+        Some((first, last)) => vec![Message::bare(0, last as i64, Content::Lost(first as i64))],
+        None => as_messages(&deliveries.next(count as u64, bytes).await?),
+    };
+    Ok((messages, Basis::Topic { epoch: scope.branch()?.snapshot.epoch, catalog_version: scope.catalog.version }))
 }
 
 /// Of a topic consumer's group: the first offset that is not settled, and how many retained messages are not.
@@ -135,8 +142,13 @@ impl<'a> Tally<'a> {
                 let (topic, group) = group_of(scope, consumer)?;
                 let deliveries = Deliveries::of(scope, topic, group, None).await?;
                 let available = deliveries.available();
+                let is_open = |message: &Message| match message.content {
+                    Content::Passed => !deliveries.has_begun(),
+                    Content::Lost(first) => available.contains(first as u64),
+                    _ => available.contains(message.offset as u64),
+                };
                 let is_unmoved = (*epoch, *catalog_version) == (scope.branch()?.snapshot.epoch, scope.catalog.version)
-                    && messages.iter().all(|message| available.contains(message.offset as u64));
+                    && messages.iter().all(is_open);
                 (Self::Group(deliveries.into()), is_unmoved)
             }
             Basis::Kafka { cluster, next } => {
@@ -165,7 +177,12 @@ impl<'a> Tally<'a> {
     async fn count_off(self, scope: &Scope, consumer: &Consumer, messages: &[Message]) -> Result<Vec<Built>> {
         match self {
             Self::Group(mut deliveries) => {
-                messages.iter().for_each(|message| deliveries.set(message.offset as u64, None));
+                for message in messages {
+                    match message.content {
+                        Content::Passed | Content::Lost(_) => deliveries.pass_over(message.offset as u64),
+                        _ => deliveries.set(message.offset as u64, None),
+                    }
+                }
                 deliveries.sweep().await?;
                 deliveries.finish().await
             }
@@ -190,8 +207,10 @@ pub(super) async fn apply(scope: &Scope, table: &Arc<Table>, batch: &Batch) -> R
             (Content::Passed, _) => {}
             (Content::Lost(first), _) => {
                 let Message { partition, offset, .. } = message;
-                let loss =
-                    format!("Kafka deleted offsets {first} to {offset} of partition {partition} before they were read");
+                let loss = match consumer.kafka() {
+                    Some(_) => format!("Kafka deleted offsets {first} to {offset} of partition {partition}"),
+                    None => format!("RETAIN deleted offsets {first} to {offset}"),
+                } + " before they were read";
                 letters.push((message, report.loss.insert(loss).clone()));
             }
             (_, Some(fault)) => letters.push((message, fault.to_string())),

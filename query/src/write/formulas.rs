@@ -46,7 +46,7 @@ pub(super) fn default_values(scope: &Scope, text: &str, rows: usize) -> Result<A
 
 pub(super) fn kept_check(scope: &Scope, table: &Table, text: &str) -> Result<Arc<Formula>> {
     let key = format!("check {} {} {} {text}", scope.branch()?.id, table.id, table.defined_at);
-    kept(scope, key, |scope| Ok(check_formula(scope, &table.fields, text)?.0))
+    kept(scope, key, |scope| Ok(check_formula(scope, &Vec::from_iter(table.stored_fields().cloned()), text)?.0))
 }
 
 fn kept(scope: &Scope, key: String, plan: impl FnOnce(&Scope) -> Result<Formula>) -> Result<Arc<Formula>> {

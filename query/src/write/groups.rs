@@ -137,12 +137,29 @@ impl<'a> Deliveries<'a> {
         self.begun.extend(lease.map(|lease| (offset, lease)));
     }
 
-    /// Makes dead letters of the messages whose last lease has lapsed, and forgets those that are no longer retained.
-    pub async fn sweep(&mut self) -> Result<()> {
-        if self.topic.retain_micros().is_some() {
-            let retained = self.scope.open(self.topic).await?.first_among(&self.fresh, 1, present(self.scope)?).await?;
-            self.has_moved |= self.fresh.remove_range(..retained.min().unwrap_or(u64::MAX)) > 0;
+    /// Whether the group has stored a position.
+    pub fn has_begun(&self) -> bool {
+        self.position.as_ref().is_some_and(|position| position.get(0).is_some())
+    }
+
+    /// The first and the last of the messages that have expired without ever being handed out.
+    pub async fn expired(&self) -> Result<Option<(u64, u64)>> {
+        if self.topic.retain_micros().is_none() {
+            return Ok(None);
         }
+        let retained = self.scope.open(self.topic).await?.first_among(&self.fresh, 1, present(self.scope)?).await?;
+        let expired = bitmaps::within(&self.fresh, 0..retained.min().unwrap_or(u64::MAX));
+        Ok(expired.min().zip(expired.max()))
+    }
+
+    /// Settles each message through this one that has never been handed out.
+    pub fn pass_over(&mut self, last: u64) {
+        self.fresh.remove_range(..=last);
+        self.has_moved = true;
+    }
+
+    /// Makes dead letters of the messages whose last lease has lapsed, and forgets the lapsed leases of expired ones.
+    pub async fn sweep(&mut self) -> Result<()> {
         let (lapsed, spent) = (self.lapsed(false), self.lapsed(true));
         if lapsed.is_empty() && spent.is_empty() {
             return Ok(());

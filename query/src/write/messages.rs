@@ -67,10 +67,16 @@ pub(super) async fn read(scope: &Scope, topic: &Arc<Table>, group: &str, limit: 
         [count] if count >= 0 => count as u64,
         _ => refuse!(BadLimit, "a LIMIT is one number, and not negative"),
     };
-    let group = scope.catalog.group(scope.branch()?.id, topic, group)?;
+    let branch = scope.branch()?;
+    let group = scope.catalog.group(branch.id, topic, group)?;
     let mut deliveries = Deliveries::of(scope, topic, group, None).await?;
-    let bytes = scope.engine.sizes.group_bytes;
-    let (rows, until) = (deliveries.next(count, bytes).await?, scope.now.0 + group.stored.lease_micros);
+    let rows = deliveries.next(count, scope.engine.sizes.group_bytes).await?;
+    // A transaction's own time stands still.
+    let now = if scope.is_in_transaction { branch.copies.snapshot(branch.id).await?.now } else { scope.now };
+    let until = now.0 + group.stored.lease_micros;
+    if let Some((_, last)) = deliveries.expired().await? {
+        deliveries.pass_over(last);
+    }
     deliveries.sweep().await?;
     let counts = numbers((0..rows.num_rows()).map(|row| {
         let offset = number_at(&rows, 0, row) as u64;

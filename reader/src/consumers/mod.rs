@@ -29,6 +29,7 @@ use crate::Reader;
 pub(crate) const DOOR: &str = "consumer";
 /// How long a node that stops waits for batches to end, and for its members to leave their groups.
 const LEAVE_WITHIN: Duration = Duration::from_secs(3);
+const COUNTED_WITHIN: Duration = Duration::from_millis(200);
 
 #[derive(Default)]
 pub(crate) struct Consumers {
@@ -50,6 +51,8 @@ struct Run {
     loss: Mutex<Option<String>>,
     /// Applied and quarantined, in all its runs since the node started.
     counts: Arc<[AtomicU64; 2]>,
+    /// Held from before a batch commits until it is counted.
+    applying: tokio::sync::Mutex<()>,
 }
 
 /// By consumer, how many members a node has. They are dealt out to the readers in turn.
@@ -103,6 +106,7 @@ impl Reader {
                         stop: self.consumers.stop.child_token(),
                         error: error.into(),
                         loss: Mutex::default(),
+                        applying: Default::default(),
                         counts: last.map(|last| last.counts.clone()).unwrap_or_default(),
                     });
                     if members > 0 {
@@ -119,7 +123,9 @@ impl Reader {
 }
 
 impl Run {
-    fn progress(&self) -> ConsumerProgress {
+    async fn progress(&self) -> ConsumerProgress {
+        // So that the counts have every batch that the asker has seen.
+        let _counted = tokio::time::timeout(COUNTED_WITHIN, self.applying.lock()).await;
         let is_running = !self.members.is_empty() && !self.stop.is_cancelled();
         let trouble = self.members.iter().filter(|_| is_running).find_map(|trouble| trouble.lock().clone());
         let last_error = self.error.lock().clone().or(trouble).map(|error| error.to_string());
@@ -133,7 +139,8 @@ impl quire_proto::Reader for Reader {
     async fn consumers(&self, request: ConsumersRequest) -> Result<ConsumersReply, Refusal> {
         self.lease.held_when(|view| view.catalog.version >= request.catalog_version).await?;
         self.take_shares();
-        let consumers = self.consumers.runs.lock().1.iter().map(|(id, run)| (*id, run.progress())).collect();
-        Ok(ConsumersReply { consumers })
+        let runs = self.consumers.runs.lock().1.clone();
+        let progress = futures::future::join_all(runs.values().map(|run| run.progress())).await;
+        Ok(ConsumersReply { consumers: runs.keys().copied().zip(progress).collect() })
     }
 }

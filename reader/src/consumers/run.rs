@@ -165,7 +165,7 @@ impl<'a> Applier<'a> {
         let (messages, first) =
             (Arc::<[Message]>::from(messages), |messages: &[Message]| (messages[0].partition, messages[0].offset));
         let refused = self.refused.take().filter(|(place, _)| *place == first(&messages)).map(|(_, fault)| fault);
-        let was_refused = refused.is_some();
+        let (was_refused, _applying) = (refused.is_some(), self.run.applying.lock().await);
         match self.apply(&messages, basis, refused).await {
             Ok(Report { taken, applied, quarantined, halt, loss }) => {
                 if let Feed::Kafka(feed) = &mut self.feed {
