@@ -236,10 +236,12 @@ fn messages_that_expire_unread_are_a_dead_letter_unless_they_did_so_before_the_c
         until(&root, "SELECT id FROM ids", &["2"]).await;
         root.run(&format!("ALTER TOPIC CONSUMER c STOP; {}; {}", send(3), send(4))).await;
         pass(61);
-        root.run(&format!("{}; ALTER TOPIC CONSUMER c START", send(5))).await;
+        root.run(&format!("{}; READ FROM t GROUP 'g' LIMIT 0; ALTER TOPIC CONSUMER c START", send(5))).await;
         until(&root, "SELECT id FROM ids ORDER BY 1", &["2", "5"]).await;
         let loss = "RETAIN deleted offsets 3 to 4 before they were read";
         assert_eq!(root.run("SELECT error FROM system.dead_letters").await, [loss]);
+        let commit = root.run("SELECT _commit FROM system.dead_letters").await;
+        assert_eq!(root.run("SELECT _commit FROM ids WHERE id = 5").await, commit);
         assert!(root.run("INFO FOR TOPIC CONSUMER c").await[0].contains(loss));
         node.cut_power().await;
     });

@@ -156,8 +156,8 @@ impl History {
             given => {
                 let key = definitions(database, &self.table, "key").await?.concat();
                 let fields = key.strip_prefix("PRIMARY KEY (").and_then(|rest| rest.strip_suffix(')'));
-                // Only a topic has no key.
-                let fields = fields.or(key.is_empty().then_some(quire_model::Field::OFFSET));
+                let is_topic = key.is_empty() && definitions(database, &self.table, "view").await?.is_empty();
+                let fields = fields.or(is_topic.then_some(quire_model::Field::OFFSET));
                 let Some(field) = fields.filter(|fields| !fields.contains("\", \"")) else {
                     refuse!(
                         BadParameter,

@@ -59,13 +59,15 @@ pub(super) fn quoting_none(text: &str, refusal: Error) -> Error {
             } else {
                 ""
             };
-            let grammar = match ["kafka", "consumer"].iter().any(|word| text[..start].to_lowercase().contains(word)) {
-                true => {
+            let head = text[..start].to_lowercase();
+            let subject = head.split_whitespace().find(|word| ["kafka", "consumer", "user", "role"].contains(word));
+            let grammar = match subject {
+                Some("kafka" | "consumer") => {
                     "A Kafka consumer takes FROM 'host:port', … TOPIC 'name' GROUP 'name' FORMAT json INTO table IDENTITY \
                      path, … MAP path AS field, … ON FAILURE quarantine or stop, and then perhaps PARALLELISM n and WITH \
                      ('name' = 'value', …)"
                 }
-                false => {
+                _ => {
                     "A user takes PASSWORD 'text', ROLES a, b, TENANT 'text', CLEARANCE level, ATTRIBUTES (name = value, \
                      …), and DISABLE or ENABLE"
                 }
@@ -144,6 +146,7 @@ mod tests {
             let (refusal, told) = (parse(text).unwrap_err(), without_secrets(text));
             assert!(!refusal.message.contains("hunter2") && !told.contains("hunter2"), "{refusal}: {told}");
         }
+        assert!(parse("DEFINE USER kafka PASSWORD hunter2").unwrap_err().message.contains("A user takes"));
         assert_eq!(without_secrets("SELECT password FROM users"), "SELECT password FROM users");
     }
 

@@ -97,14 +97,16 @@ fn group_of<'a>(scope: &'a Scope, consumer: &Consumer) -> Result<(&'a Arc<Table>
 pub async fn fetch(scope: &Scope, consumer: &Consumer, count: usize, bytes: usize) -> Result<(Vec<Message>, Basis)> {
     let (topic, group) = group_of(scope, consumer)?;
     let deliveries = Deliveries::of(scope, topic, group, None).await?;
-    let messages = match deliveries.expired().await? {
+    let mut messages = match deliveries.expired().await? {
         // A start is stored even if no message has come, so that a later loss shows.
         expired if topic.retain_micros().is_some() && !deliveries.has_begun() => {
             vec![Message::bare(0, expired.map_or(0, |(_, last)| last as i64), Content::Passed)]
         }
         Some((first, last)) => vec![Message::bare(0, last as i64, Content::Lost(first as i64))],
-        None => as_messages(&deliveries.next(count as u64, bytes).await?),
+        None => Vec::new(),
     };
+    // In the same batch, since on a busy topic more expire during each commit.
+    messages.extend(as_messages(&deliveries.next((count - messages.len()) as u64, bytes).await?));
     Ok((messages, Basis::Topic { epoch: scope.branch()?.snapshot.epoch, catalog_version: scope.catalog.version }))
 }
 

@@ -74,7 +74,10 @@ pub(super) async fn read(scope: &Scope, topic: &Arc<Table>, group: &str, limit: 
     // A transaction's own time stands still.
     let now = if scope.is_in_transaction { branch.copies.snapshot(branch.id).await?.now } else { scope.now };
     let until = now.0 + group.stored.lease_micros;
-    if let Some((_, last)) = deliveries.expired().await? {
+    // A consumer passes over them itself, and records the loss.
+    if scope.catalog.consumers(branch.id).all(|consumer| consumer.group() != Some(group.id))
+        && let Some((_, last)) = deliveries.expired().await?
+    {
         deliveries.pass_over(last);
     }
     deliveries.sweep().await?;
