@@ -69,9 +69,10 @@ impl Scope {
     }
 
     pub fn provenance(&self) -> Provenance {
-        let Settings { source, collector, confidence, classification, .. } = self.settings.as_ref().clone();
+        let Settings { source, collector, confidence, classification, .. } = self.settings.as_ref();
+        let (source, collector, classification) = (source.clone(), collector.clone(), classification.clone());
         let (principal, tenant) = (self.access.user.name.clone(), self.access.user.stored.tenant.clone());
-        Provenance { principal, tenant, classification, source, collector, confidence }
+        Provenance { principal, tenant, classification, source, collector, confidence: *confidence }
     }
 
     /// What its rows have until the commit.

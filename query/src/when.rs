@@ -1,5 +1,7 @@
 //! Which times a table is read at: from its own clauses, else from its statement's, else from the settings.
 
+use std::borrow::Cow;
+
 use arrow::array::{Array, AsArray};
 use arrow::datatypes::{Int64Type, TimestampMicrosecondType};
 use datafusion::sql::sqlparser::ast::Expr;
@@ -71,10 +73,10 @@ impl When {
     }
 
     /// The window, and a snapshot that holds it.
-    pub async fn resolve(self, scope: &Scope) -> Result<(Window, Snapshot)> {
+    pub async fn resolve(self, scope: &Scope) -> Result<(Window, Cow<'_, Snapshot>)> {
         let own = &scope.branch()?.snapshot;
         let (system, snapshot) = match self.system {
-            None => return Ok((Window::latest(self.valid.unwrap_or(Period::at(own.present()))), own.clone())),
+            None => return Ok((Window::latest(self.valid.unwrap_or(Period::at(own.present()))), Cow::Borrowed(own))),
             Some(SystemTime::At(moment)) => {
                 settled(scope, moment).await.map(|(time, snapshot)| (Period::at(time), snapshot))?
             }
@@ -89,7 +91,7 @@ impl When {
                 settled => (period, settled?.1),
             },
         };
-        Ok((Window { system, valid: self.valid }, snapshot))
+        Ok((Window { system, valid: self.valid }, Cow::Owned(snapshot)))
     }
 }
 

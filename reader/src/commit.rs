@@ -1,5 +1,7 @@
 //! Takes a write to its commit. One that loses a conflict is tried again, and if it keeps losing it takes a turn.
 
+use std::pin::pin;
+
 use quire_model::{Code, CommitId, Error, Result, TableId};
 use quire_proto::{CommitReply, CommitRequest, TakeTurnRequest};
 use quire_query::Scope;
@@ -49,8 +51,8 @@ impl Call<'_> {
             if let Some(first) = self.first(&scope).await? {
                 return Box::pin(self.repeat(&scope, first, &contest.digest, write.returning.is_some())).await;
             }
-            let mut prepared = self.interrupt.guard(write::prepare(&scope, write)).await?;
-            let settled = self.interrupt.guard(prepared.settle(&scope)).await?;
+            let mut prepared = self.interrupt.guard(pin!(write::prepare(&scope, write))).await?;
+            let settled = self.interrupt.guard(pin!(prepared.settle(&scope))).await?;
             if let Some(outcome) = self.commit_statement(&scope, &mut prepared, settled, &mut contest).await? {
                 return Ok(outcome);
             }
@@ -62,12 +64,12 @@ impl Call<'_> {
         &self,
         scope: &Scope,
         prepared: &mut Prepared,
-        settled: Settled,
+        mut settled: Settled,
         contest: &mut Contest,
     ) -> Result<Option<Outcome>> {
         let committed = match settled.is_idle() && self.settings.idempotency_key.is_none() {
             true => None,
-            false => match self.commit(scope, settled.request.clone(), prepared.staging(), contest).await? {
+            false => match self.commit(scope, settled.take_request(), prepared.staging(), contest).await? {
                 None => return Ok(None),
                 committed => committed,
             },

@@ -45,6 +45,7 @@ impl Interrupt {
         self.timeout.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as u64)
     }
 
+    /// It holds room for the work twice, so a hot caller pins that first.
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let expired = async {
             match self.timeout.deadline() {

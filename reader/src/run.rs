@@ -1,5 +1,6 @@
 //! Runs a statement that is in no transaction.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, Int64Array, StringArray};
@@ -38,13 +39,15 @@ impl Call<'_> {
     pub(crate) async fn read(&self, scope: Scope) -> Result<Outcome> {
         let (scope, mut count) = (Arc::new(scope), None);
         let rows = match &self.parsed.statement {
-            Statement::Query(select) => match self.interrupt.guard(quire_query::shortcut(&scope, select)).await? {
-                Some(whole) => {
-                    count = Some(whole.num_rows() as u64);
-                    Rows::ready(whole)
+            Statement::Query(select) => {
+                match self.interrupt.guard(pin!(quire_query::shortcut(&scope, select))).await? {
+                    Some(whole) => {
+                        count = Some(whole.num_rows() as u64);
+                        Rows::ready(whole)
+                    }
+                    None => self.interrupt.guard(Box::pin(quire_query::query(&scope, select))).await?,
                 }
-                None => self.interrupt.guard(Box::pin(quire_query::query(&scope, select))).await?,
-            },
+            }
             Statement::Explain { query, analyze, verbose } => {
                 self.interrupt.guard(Box::pin(quire_query::explain(&scope, query, *analyze, *verbose))).await?
             }

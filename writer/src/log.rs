@@ -159,6 +159,8 @@ impl Log {
             let since = self.unsent_since.filter(|_| !self.frames.is_full());
             let patience = since.map_or(Duration::MAX, |since| ASYNC_SYNC_AFTER.saturating_sub(since.elapsed()));
             let first = messages.recv_timeout(patience).ok();
+            // When every core is busy, this lets more commits join the frame. Otherwise it returns at once.
+            std::thread::yield_now();
             for message in first.into_iter().chain(messages.try_iter()).take(MAX_UNSYNCED as usize) {
                 match message {
                     Message::Commit(request, waiter) => self.commit(*request, waiter)?,

@@ -11,7 +11,7 @@ use quire_model::envelope::{CHECKSUM_BYTES, Format, HEAD_BYTES};
 use quire_model::{Result, error};
 use quire_proto::KeyDirectory;
 
-use crate::Keys;
+use crate::{Keys, compare_keys};
 
 pub const FORMAT: Format = Format { magic: *b"QKEY", version: 1 };
 const BLOCK_BYTES: usize = 1 << 10;
@@ -23,7 +23,7 @@ pub fn build(keys: &Keys) -> (Bytes, Directory) {
 
 /// As [`build`], with any number beside each key. No key is empty.
 pub(crate) fn of_entries(mut entries: Vec<(&[u8], u32)>) -> (Bytes, Directory) {
-    entries.sort_unstable();
+    entries.sort_unstable_by(|a, b| compare_keys(a.0, b.0).then(a.1.cmp(&b.1)));
     let (mut stored, mut blocks) = (KeyDirectory::default(), Vec::new());
     let (mut previous, mut block_start) = ((&[][..], 0), 0);
     for &(key, position) in &entries {
@@ -86,8 +86,14 @@ impl Directory {
 
     /// The block from which to look for the first entry at or after `key`, if there is such an entry.
     pub fn block_for(&self, key: &[u8]) -> Option<usize> {
-        let starting_before = self.stored.first_keys.partition_point(|first| first.as_ref() < key);
+        let starting_before = self.stored.first_keys.partition_point(|first| compare_keys(first, key).is_lt());
         (key <= self.stored.last_key.as_ref()).then(|| starting_before.saturating_sub(1))
+    }
+
+    /// Whether there is such a block, and its first key is before this one.
+    #[inline]
+    pub fn starts_before(&self, block: usize, key: &[u8]) -> bool {
+        self.stored.first_keys.get(block).is_some_and(|first| compare_keys(first, key).is_lt())
     }
 
     pub fn block_range(&self, block: usize) -> Option<Range<u64>> {
@@ -137,7 +143,8 @@ impl Block {
                 matched = shared + shared_bytes(fresh, &key[shared..]);
                 if fresh.get(matched - shared) >= key.get(matched) {
                     self.key.clear();
-                    self.key.extend(key[..shared].iter().chain(fresh));
+                    self.key.extend_from_slice(&key[..shared]);
+                    self.key.extend_from_slice(fresh);
                     self.rest.advance(self.rest.len() - rest.len());
                     return Ok(true);
                 }

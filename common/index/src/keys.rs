@@ -2,6 +2,8 @@
 //!
 //! The encoding is stored, so it is ours: Arrow's row format may change between releases.
 
+use std::cmp::Ordering;
+
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::datatypes::{DataType, Date32Type, Decimal128Type, Float64Type, Int64Type, TimestampMicrosecondType};
 use quire_model::{Result, error, limits, refuse};
@@ -14,6 +16,15 @@ pub struct Keys {
 }
 
 type Encoder<'a> = Box<dyn Fn(usize, &mut Vec<u8>) + 'a>;
+
+/// The order of two keys' bytes. Most pairs differ in their first eight, which spares a call of `memcmp`.
+#[inline]
+pub fn compare_keys(a: &[u8], b: &[u8]) -> Ordering {
+    match (a.first_chunk(), b.first_chunk()) {
+        (Some(a), Some(b)) if a != b => u64::from_be_bytes(*a).cmp(&u64::from_be_bytes(*b)),
+        _ => a.cmp(b),
+    }
+}
 
 impl Keys {
     pub fn of(columns: &[ArrayRef]) -> Result<Self> {
@@ -59,7 +70,7 @@ impl Keys {
     /// The distinct keys, in order.
     pub fn sorted(&self) -> Vec<&[u8]> {
         let mut keys: Vec<_> = self.iter().map(|(key, _)| key).collect();
-        keys.sort_unstable();
+        keys.sort_unstable_by(|a, b| compare_keys(a, b));
         keys.dedup();
         keys
     }
@@ -131,6 +142,15 @@ mod tests {
         for columns in ascending {
             assert!(Keys::of(&columns).unwrap().iter().is_sorted_by(|a, b| a.0 < b.0), "{columns:?}");
         }
+    }
+
+    #[test]
+    fn keys_of_any_lengths_are_in_the_order_of_their_bytes() {
+        let with =
+            |length: usize, place: usize, byte: u8| (0..length).map(move |at| if at == place { byte } else { 1 });
+        let of_length = |length| (0..=length).flat_map(move |at| [0, 255].map(|byte| with(length, at, byte).collect()));
+        let keys: Vec<Vec<u8>> = (0..11).flat_map(of_length).collect();
+        keys.iter().for_each(|a| keys.iter().for_each(|b| assert_eq!(compare_keys(a, b), a.cmp(b))));
     }
 
     #[test]

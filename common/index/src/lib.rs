@@ -8,4 +8,4 @@ pub mod value_index;
 pub mod vector;
 
 pub use best::{Best, Hit};
-pub use keys::Keys;
+pub use keys::{Keys, compare_keys};

@@ -151,6 +151,9 @@ impl TableReader {
         let mut doubtful = if are_few { positions.clone() } else { RoaringBitmap::new() };
         for [gone, cut] in cutter.0.iter().filter(|_| !are_few).map(|list| list.verdicts(window)) {
             positions -= versions.positions_of(&gone);
+            if positions.is_empty() {
+                break;
+            }
             doubtful |= versions.positions_of(&cut);
         }
         doubtful &= &positions;

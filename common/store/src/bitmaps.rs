@@ -36,6 +36,17 @@ pub fn within(versions: &RoaringTreemap, range: Range<u64>) -> RoaringTreemap {
     within
 }
 
+/// The intersection. Roaring's own starts by copying one of the two.
+pub fn shared(a: &RoaringTreemap, b: &RoaringTreemap) -> RoaringTreemap {
+    let mut others = b.bitmaps().peekable();
+    let with_other = |(high, own): (u32, &RoaringBitmap)| {
+        while others.next_if(|(other, _)| *other < high).is_some() {}
+        let (_, other) = others.next_if(|(other, _)| *other == high)?;
+        (own.min() <= other.max() && other.min() <= own.max()).then(|| (high, own & other))
+    };
+    RoaringTreemap::from_bitmaps(a.bitmaps().filter_map(with_other).filter(|(_, both)| !both.is_empty()))
+}
+
 pub fn any_within(versions: &RoaringTreemap, range: Range<u64>) -> bool {
     let before = |end: u64| end.checked_sub(1).map_or(0, |last| versions.rank(last));
     before(range.start) < before(range.end)
@@ -84,6 +95,7 @@ mod tests {
         for (start, end) in ids.into_iter().flat_map(|start| ids.map(|end| (start, end + 1))) {
             let expected = RoaringTreemap::from_iter(ids.into_iter().filter(|id| (start..end).contains(id)));
             assert_eq!(within(&ids.into(), start..end), expected);
+            assert_eq!(shared(&ids.into(), &(&expected | RoaringTreemap::from([3, 1 << 40]))), expected);
             assert_eq!(any_within(&ids.into(), start..end), !expected.is_empty());
         }
         assert!(!any_within(&ids.into(), 6..1 << 37));

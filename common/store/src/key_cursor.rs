@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use quire_index::Keys;
 use quire_index::key_index::{self, Block, Directory};
+use quire_index::{Keys, compare_keys};
 use quire_model::Result;
 use quire_proto::File;
 
@@ -73,12 +73,13 @@ impl KeyCursor {
 
     /// Moves to the first entry at or after `key`, unless it is there already.
     pub async fn seek(&mut self, files: &Files, key: &[u8]) -> Result<bool> {
-        let Some(block) = self.index.directory.block_for(key) else { return Ok(false) };
-        if block >= self.next_block {
+        // In a merge, most moves stay in their block.
+        if self.next_block == 0 || self.index.directory.starts_before(self.next_block, key) {
+            let Some(block) = self.index.directory.block_for(key) else { return Ok(false) };
             (self.next_block, self.at) = (block, Block::default());
         }
         // No key is empty, so an empty one means that the cursor stands before a block.
-        while self.at.key.is_empty() || self.at.key.as_slice() < key {
+        while self.at.key.is_empty() || compare_keys(&self.at.key, key).is_lt() {
             if !self.at.seek(key)? && !self.step(files).await? {
                 return Ok(false);
             }

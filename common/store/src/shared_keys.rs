@@ -5,7 +5,9 @@
 
 use std::cmp::Ordering;
 use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
 
+use quire_index::compare_keys;
 use quire_model::{Field, Result, Window};
 
 use crate::key_cursor::KeyCursor;
@@ -25,7 +27,7 @@ struct Lane {
 
 impl Ord for Lane {
     fn cmp(&self, other: &Self) -> Ordering {
-        (&other.cursor.at.key, other.part).cmp(&(&self.cursor.at.key, self.part))
+        compare_keys(&other.cursor.at.key, &self.cursor.at.key).then(other.part.cmp(&self.part))
     }
 }
 
@@ -63,11 +65,9 @@ impl Lanes {
     }
 
     async fn seek(&mut self, files: &Files, key: &[u8]) -> Result<()> {
-        while self.lowest().is_some_and(|behind| behind < key)
-            && let Some(mut behind) = self.0.pop()
-        {
-            if behind.cursor.seek(files, key).await? {
-                self.0.push(behind);
+        while let Some(mut behind) = self.0.peek_mut().filter(|lane| compare_keys(&lane.cursor.at.key, key).is_lt()) {
+            if !behind.cursor.seek(files, key).await? {
+                PeekMut::pop(behind);
             }
         }
         Ok(())
@@ -112,8 +112,11 @@ impl<'a> SharedKeys<'a> {
             tokio::task::coop::consume_budget().await;
             self.key.clone_from(&lane.cursor.at.key);
             self.old.seek(self.files, &self.key).await?;
-            let next_elsewhere = self.old.lowest().into_iter().chain(self.new.lowest()).min();
-            if !lane.cursor.index.directory.has_repeats() && next_elsewhere != Some(&self.key) {
+            let next_elsewhere =
+                self.old.lowest().into_iter().chain(self.new.lowest()).min_by(|a, b| compare_keys(a, b));
+            if !lane.cursor.index.directory.has_repeats()
+                && next_elsewhere.is_none_or(|next| compare_keys(next, &self.key).is_ne())
+            {
                 if let Some(next) = next_elsewhere
                     && lane.cursor.seek(self.files, next).await?
                 {

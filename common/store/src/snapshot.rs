@@ -138,16 +138,19 @@ impl Snapshot {
 
     pub async fn open(&self, id: TableId, files: &Files) -> Result<TableReader> {
         let table = self.table(id);
-        let mut parts: Vec<_> = table.parts().cloned().collect();
-        if id == COMMITS.id && self.commits.len > 0 {
+        let parts = if id == COMMITS.id && self.commits.len > 0 {
             let (rows, versions) = self.commits.rows()?;
-            parts.push(Arc::new(Part::in_memory(rows, COMMITS.key.clone(), versions)?));
-        }
+            table.parts().cloned().chain([Arc::new(Part::in_memory(rows, COMMITS.key.clone(), versions)?)]).collect()
+        } else if table.tail.is_empty() {
+            table.flushed.clone()
+        } else {
+            table.parts().cloned().collect()
+        };
         let closures =
             table.flushed_closures(files).await?.into_iter().chain(table.tail_closures.iter().cloned()).collect();
         Ok(TableReader {
             files: files.clone(),
-            parts: parts.into(),
+            parts,
             closures,
             pending: self.has_pending.then(|| self.present()),
             permit: None,

@@ -50,7 +50,7 @@ impl Versions {
     /// The positions of those of the ids that are here.
     pub fn positions_of(&self, ids: &RoaringTreemap) -> RoaringBitmap {
         let mut positions = RoaringBitmap::new();
-        for run in bitmaps::version_runs(&(&self.set & ids)) {
+        for run in bitmaps::version_runs(&bitmaps::shared(&self.set, ids)) {
             let (id, first) = self.runs[self.runs.partition_point(|(id, _)| *id <= run.start) - 1];
             positions.insert_range(first + (run.start - id) as u32..first + (run.end - id) as u32);
         }

@@ -1,5 +1,6 @@
 //! A result on its way to the client. Only one batch of it is held, however slowly the client reads.
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use arrow::array::ArrayRef;
@@ -112,7 +113,7 @@ impl Session<'_> {
         let _cancellable = Cancellable::new(self.running, &cancel);
         loop {
             if cursor.left.is_empty() {
-                watched(self.link, &cancel, cursor.refill()).await?;
+                watched(self.link, &cancel, pin!(cursor.refill())).await?;
             }
             let Some(row) = (most != Some(sent)).then(|| cursor.left.next()).flatten() else { return Ok(sent) };
             let start = self.link.output.len();

@@ -4,7 +4,7 @@
 //! transaction is begun for them only when one that changes something is followed by another.
 
 use std::collections::HashMap;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use pgwire::messages::PgWireFrontendMessage as Frontend;
@@ -68,8 +68,11 @@ impl Drop for Cancellable<'_> {
 }
 
 /// Does the work, and cancels it if the client leaves.
-pub(super) async fn watched<T>(link: &mut Link, cancel: &CancellationToken, work: impl Future<Output = T>) -> T {
-    let mut work = pin!(work);
+pub(super) async fn watched<F: Future>(
+    link: &mut Link,
+    cancel: &CancellationToken,
+    mut work: Pin<&mut F>,
+) -> F::Output {
     tokio::select! {
         biased;
         outcome = &mut work => return outcome,
@@ -224,7 +227,7 @@ impl<'a> Session<'a> {
     pub async fn execute(&mut self, request: Request) -> Result<Outcome> {
         let cancel = request.cancel.clone();
         let _cancellable = Cancellable::new(self.running, &cancel);
-        watched(self.link, &cancel, self.reader.execute(self.connection, request)).await
+        watched(self.link, &cancel, pin!(self.reader.execute(self.connection, request))).await
     }
 
     fn report(&mut self) -> Result<()> {

@@ -199,6 +199,12 @@ impl Settled {
     pub fn is_idle(&self) -> bool {
         self.request.changes.is_empty()
     }
+
+    /// Leaves what the result needs.
+    pub fn take_request(&mut self) -> CommitRequest {
+        let rest = CommitRequest { count: self.request.count, ..CommitRequest::default() };
+        std::mem::replace(&mut self.request, rest)
+    }
 }
 
 impl Prepared {
