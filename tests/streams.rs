@@ -243,6 +243,21 @@ fn messages_that_expire_unread_are_a_dead_letter_unless_they_did_so_before_the_c
         let commit = root.run("SELECT _commit FROM system.dead_letters").await;
         assert_eq!(root.run("SELECT _commit FROM ids WHERE id = 5").await, commit);
         assert!(root.run("INFO FOR TOPIC CONSUMER c").await[0].contains(loss));
+
+        // By hand, 6 is given back and 8 is acknowledged. Then all through 9 expire.
+        root.run(&format!("ALTER TOPIC CONSUMER c STOP; {}; READ FROM t GROUP 'g' LIMIT 1", send(6))).await;
+        root.run(&format!("NACK t GROUP 'g' OFFSETS 6; {}", send(7))).await;
+        pass(61);
+        root.run(&format!("{}; READ FROM t GROUP 'g' LIMIT 1; ACK t GROUP 'g' OFFSETS 8; {}", send(8), send(9))).await;
+        let given_back = root.run("SELECT error FROM system.dead_letters WHERE message_offset = 6").await;
+        assert_eq!(given_back, ["RETAIN deleted it before it was acknowledged"]);
+        pass(61);
+        root.run("ALTER TOPIC CONSUMER c START").await;
+        let losses = [
+            "RETAIN deleted offsets 7 to 7 before they were read",
+            "RETAIN deleted offsets 9 to 9 before they were read",
+        ];
+        until(&root, "SELECT error FROM system.dead_letters ORDER BY message_offset", &losses).await;
         node.cut_power().await;
     });
 }

@@ -2,9 +2,10 @@
 //! batches into PostgreSQL and stores its offsets with them.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use futures::{StreamExt, TryStreamExt};
+use quire_model::{Clock, SystemClock};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
@@ -126,7 +127,8 @@ impl Flow {
         define(quire, brokers, 100).await?;
         let commits = format!("FROM system.commits WHERE commit_id > {before}");
         let all = format!("SELECT 1 {commits} HAVING sum(row_count) = {}", self.messages);
-        let ended = first_row(quire, &all, Duration::from_millis(25)).await.map(|_| SystemTime::now())?;
+        first_row(quire, &all, Duration::from_millis(25)).await?;
+        let ended = UNIX_EPOCH + Duration::from_micros(SystemClock.now().0.try_into()?);
         let first = quire
             .query_one(&format!("SELECT committed_at, row_count {commits} ORDER BY commit_id LIMIT 1"), &[])
             .await?;

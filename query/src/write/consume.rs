@@ -2,6 +2,7 @@
 //! one write, which is refused if the positions have moved since the messages were read.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -11,6 +12,7 @@ use quire_model::streams::{Consumer, Content, Group, Message, Position};
 use quire_model::{Epoch, Error, FieldId, Result, SystemField, Table, TableId, Type, error};
 use quire_proto::Right;
 use quire_proto::mapped::Target;
+use quire_store::bitmaps;
 
 use super::builder::Built;
 use super::groups::{Deliveries, as_messages};
@@ -97,13 +99,13 @@ fn group_of<'a>(scope: &'a Scope, consumer: &Consumer) -> Result<(&'a Arc<Table>
 pub async fn fetch(scope: &Scope, consumer: &Consumer, count: usize, bytes: usize) -> Result<(Vec<Message>, Basis)> {
     let (topic, group) = group_of(scope, consumer)?;
     let deliveries = Deliveries::of(scope, topic, group, None).await?;
-    let mut messages = match deliveries.expired().await? {
-        // A start is stored even if no message has come, so that a later loss shows.
-        expired if topic.retain_micros().is_some() && !deliveries.has_begun() => {
-            vec![Message::bare(0, expired.map_or(0, |(_, last)| last as i64), Content::Passed)]
-        }
-        Some((first, last)) => vec![Message::bare(0, last as i64, Content::Lost(first as i64))],
-        None => Vec::new(),
+    let expired = deliveries.expired().await?;
+    // A start is stored even if no message has come, so that a later loss shows.
+    let mut messages = if topic.retain_micros().is_some() && !deliveries.has_begun() {
+        vec![Message::bare(0, expired.max().unwrap_or(0) as i64, Content::Passed)]
+    } else {
+        let lost = |run: Range<u64>| Message::bare(0, run.end as i64 - 1, Content::Lost(run.start as i64));
+        bitmaps::version_runs(&expired).take(count).map(lost).collect()
     };
     // In the same batch, since on a busy topic more expire during each commit.
     messages.extend(as_messages(&deliveries.next((count - messages.len()) as u64, bytes).await?));

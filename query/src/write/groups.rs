@@ -142,14 +142,18 @@ impl<'a> Deliveries<'a> {
         self.position.as_ref().is_some_and(|position| position.get(0).is_some())
     }
 
-    /// The first and the last of the messages that have expired without ever being handed out.
-    pub async fn expired(&self) -> Result<Option<(u64, u64)>> {
+    /// Whether a consumer reads it, for which each lost message goes on record.
+    pub fn has_consumer(&self) -> bool {
+        self.scope.catalog.consumers(self.group.branch).any(|consumer| consumer.group() == Some(self.group.id))
+    }
+
+    /// The messages that have expired without ever being handed out.
+    pub async fn expired(&self) -> Result<RoaringTreemap> {
         if self.topic.retain_micros().is_none() {
-            return Ok(None);
+            return Ok(RoaringTreemap::new());
         }
         let retained = self.scope.open(self.topic).await?.first_among(&self.fresh, 1, present(self.scope)?).await?;
-        let expired = bitmaps::within(&self.fresh, 0..retained.min().unwrap_or(u64::MAX));
-        Ok(expired.min().zip(expired.max()))
+        Ok(bitmaps::within(&self.fresh, 0..retained.min().unwrap_or(u64::MAX)))
     }
 
     /// Settles each message through this one that has never been handed out.
@@ -158,7 +162,7 @@ impl<'a> Deliveries<'a> {
         self.has_moved = true;
     }
 
-    /// Makes dead letters of the messages whose last lease has lapsed, and forgets the lapsed leases of expired ones.
+    /// Makes dead letters of the messages whose last lease has lapsed, and ends the lapsed leases of expired ones.
     pub async fn sweep(&mut self) -> Result<()> {
         let (lapsed, spent) = (self.lapsed(false), self.lapsed(true));
         if lapsed.is_empty() && spent.is_empty() {
@@ -167,6 +171,10 @@ impl<'a> Deliveries<'a> {
         let (all, stored) = (lapsed | &spent, self.scope.open(self.topic).await?);
         let gone = &all - stored.first_among(&all, all.len(), present(self.scope)?).await?;
         gone.iter().for_each(|offset| self.set(offset, None));
+        if self.has_consumer() {
+            let lost = gone.iter().map(|offset| Message::bare(0, offset as i64, Content::Lost(offset as i64)));
+            self.buried.extend(lost.map(|message| (message, "RETAIN deleted it before it was acknowledged".into())));
+        }
         self.bury(spent - gone).await
     }
 

@@ -195,9 +195,11 @@ fn tenant_of(message: &Message) -> Option<&str> {
     message.labels.as_ref()?.0.as_deref()
 }
 
-/// By key, the tenant and the level that the batch's rows so far have given the record.
+type TenantAndLevel = (Option<String>, usize);
+
+/// By key, what the batch's rows so far have given the record.
 #[derive(Default)]
-struct Labelled(Mutex<HashMap<Vec<u8>, (Option<String>, usize)>>);
+struct Labelled(Mutex<HashMap<Vec<u8>, TenantAndLevel>>);
 
 impl Labelled {
     /// The rows have the labels of their stored records. Each also takes those of an earlier row with its key, as it

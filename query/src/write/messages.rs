@@ -75,8 +75,8 @@ pub(super) async fn read(scope: &Scope, topic: &Arc<Table>, group: &str, limit: 
     let now = if scope.is_in_transaction { branch.copies.snapshot(branch.id).await?.now } else { scope.now };
     let until = now.0 + group.stored.lease_micros;
     // A consumer passes over them itself, and records the loss.
-    if scope.catalog.consumers(branch.id).all(|consumer| consumer.group() != Some(group.id))
-        && let Some((_, last)) = deliveries.expired().await?
+    if !deliveries.has_consumer()
+        && let Some(last) = deliveries.expired().await?.max()
     {
         deliveries.pass_over(last);
     }

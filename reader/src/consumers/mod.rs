@@ -31,10 +31,13 @@ pub(crate) const DOOR: &str = "consumer";
 const LEAVE_WITHIN: Duration = Duration::from_secs(3);
 const COUNTED_WITHIN: Duration = Duration::from_millis(200);
 
+/// Of the catalog and of the roster.
+type Versions = (u64, u64);
+
 #[derive(Default)]
 pub(crate) struct Consumers {
-    /// The versions of catalog and roster that it has acted on, and by id the latest run of each consumer.
-    runs: Mutex<((u64, u64), BTreeMap<u64, Arc<Run>>)>,
+    /// The versions that it has acted on, and by id the latest run of each consumer.
+    runs: Mutex<(Versions, BTreeMap<u64, Arc<Run>>)>,
     stop: CancellationToken,
     tasks: TaskTracker,
 }

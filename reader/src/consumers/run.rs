@@ -71,7 +71,7 @@ impl<'a> Definer<'a> {
 
 enum Feed {
     Topic(TopicFeed),
-    Kafka(KafkaFeed),
+    Kafka(Box<KafkaFeed>),
 }
 
 struct Applier<'a> {
@@ -117,7 +117,7 @@ impl<'a> Applier<'a> {
         let paths = consumer.mapped().zip(inputs).map(|(mapped, (_, ty))| (&mapped.path[..], ty));
         let mapping = Mapping::new(paths, consumer.stored.identity.len()).into();
         let feed = match consumer.kafka() {
-            Some(source) => Feed::Kafka(KafkaFeed::start(&definer, source, &run.members)?),
+            Some(source) => Feed::Kafka(KafkaFeed::start(&definer, source, &run.members)?.into()),
             None => Feed::Topic(TopicFeed::default()),
         };
         Ok(Self { run, definer, feed, mapping, limit: MAX_MESSAGES, refused: None })
@@ -178,16 +178,17 @@ impl<'a> Applier<'a> {
                     .for_each(|(count, more)| _ = count.fetch_add(more, Ordering::Relaxed));
                 loss.into_iter().for_each(|loss| *self.run.loss.lock() = Some(loss));
                 self.limit = (2 * self.limit).min(MAX_MESSAGES);
-                halt.map_or(Ok(()), Err)
+                return halt.map_or(Ok(()), Err);
             }
             // Some refusals, such as a repeated unique value, come only when all the rows are together.
-            Err(fault) if fault.is_of_rows() && messages.len() > 1 => Ok(self.limit = messages.len() / 2),
-            Err(fault) if fault.is_of_rows() && !was_refused => Ok(self.refused = Some((first(&messages), fault))),
+            Err(fault) if fault.is_of_rows() && messages.len() > 1 => self.limit = messages.len() / 2,
+            Err(fault) if fault.is_of_rows() && !was_refused => self.refused = Some((first(&messages), fault)),
             Err(cause) => {
                 self.limit = if cause.code == Code::OutOfMemory { messages.len().div_ceil(2) } else { self.limit };
-                Err(cause)
+                return Err(cause);
             }
         }
+        Ok(())
     }
 
     /// `refused` is the fault of the first message.
