@@ -240,8 +240,11 @@ fn messages_that_expire_unread_are_a_dead_letter_unless_they_did_so_before_the_c
         until(&root, "SELECT id FROM ids ORDER BY 1", &["2", "5"]).await;
         let loss = "RETAIN deleted offsets 3 to 4 before they were read";
         assert_eq!(root.run("SELECT error FROM system.dead_letters").await, [loss]);
-        let commit = root.run("SELECT _commit FROM system.dead_letters").await;
-        assert_eq!(root.run("SELECT _commit FROM ids WHERE id = 5").await, commit);
+        let commit: u64 = root.run("SELECT _commit FROM ids WHERE id = 5").await[0].parse().unwrap();
+        for (commit, letters) in [(commit - 1, "0"), (commit, "1")] {
+            let count = format!("SELECT count(*) FROM system.dead_letters AS OF COMMIT {commit}");
+            assert_eq!(root.run(&count).await, [letters]);
+        }
         assert!(root.run("INFO FOR TOPIC CONSUMER c").await[0].contains(loss));
 
         // By hand, 6 is given back and 8 is acknowledged. Then all through 9 expire.
