@@ -24,8 +24,9 @@ pub struct Mapping {
     schema: SchemaRef,
 }
 
-/// A row for each message, and by their places those that are bad, whose rows are NULL.
+/// Messages, a row for each, and by their places those that are bad, whose rows are NULL.
 pub struct Mapped {
+    pub messages: Vec<Message>,
     pub cells: RecordBatch,
     pub faults: Vec<(usize, Error)>,
 }
@@ -101,7 +102,7 @@ fn start_of(bytes: &[u8]) -> String {
 }
 
 fn unquoted(json: &str) -> Result<Cow<'_, str>> {
-    match json.contains('\\') {
+    match memchr::memchr(b'\\', json.as_bytes()).is_some() {
         false => Ok(json[1..json.len() - 1].into()),
         true => serde_json::from_str(json)
             .map(Cow::Owned)
@@ -144,7 +145,12 @@ impl Mapping {
         self.columns.len() * Type::String.least_bytes()
     }
 
-    pub fn read(&self, messages: &[Message]) -> Result<Mapped> {
+    /// What a message takes, with its row.
+    pub fn bytes_of(&self, message: &Message) -> usize {
+        message.memory_bytes() + self.least_bytes()
+    }
+
+    pub fn read(&self, messages: Vec<Message>) -> Result<Mapped> {
         let mut columns = Vec::from_iter(self.columns.iter().map(|_| StringViewBuilder::with_capacity(messages.len())));
         let (mut picked, mut cells, mut faults) = (vec![None; columns.len()], Vec::new(), Vec::new());
         for (place, message) in messages.iter().enumerate() {
@@ -157,7 +163,7 @@ impl Mapping {
             columns.iter_mut().zip(values).for_each(|(column, value)| column.append_option(value));
         }
         let columns = columns.iter_mut().map(|column| Arc::new(column.finish()) as ArrayRef).collect();
-        Ok(Mapped { cells: RecordBatch::try_new(self.schema.clone(), columns)?, faults })
+        Ok(Mapped { cells: RecordBatch::try_new(self.schema.clone(), columns)?, messages, faults })
     }
 
     fn read_one<'a>(
@@ -222,8 +228,8 @@ mod tests {
         let paths = paths.map(|(path, ty)| (Vec::from_iter(path.split('.').map(str::to_owned)), ty));
         let mapping = Mapping::new(paths.iter().map(|(path, ty)| (&path[..], ty.clone())), key_width);
         let content = value.map_or(Content::Tombstone, |value| Content::Value(value.into()));
-        let Mapped { cells, faults } =
-            mapping.read(&[Message { key: key.map(Into::into), ..Message::bare(0, 0, content) }]).unwrap();
+        let Mapped { cells, faults, .. } =
+            mapping.read(vec![Message { key: key.map(Into::into), ..Message::bare(0, 0, content) }]).unwrap();
         let cells = cells.columns().iter().map(|column| column.as_string_view().iter().next().unwrap().unwrap_or("-"));
         faults.first().map_or(Vec::from_iter(cells).join(" "), |(_, fault)| fault.code.sqlstate().into())
     }

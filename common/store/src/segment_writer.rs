@@ -1,27 +1,29 @@
 //! Writes batches out as segments with their key indexes, on every core and in bounded memory.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::{DataType, Float64Type, SchemaRef};
 use parquet::arrow::ArrowWriter;
-use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::basic::{Compression, Encoding};
-use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::ColumnPath;
 use quire_index::{Keys, key_index};
-use quire_model::threads::CORES;
+use quire_model::threads::{CORES, blocking};
 use quire_model::{Error, FieldId, Result, SystemField, Table, error, internal, ipc};
 use quire_proto::{KeyFile, Segment, TimeBounds};
 use roaring::RoaringTreemap;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::segment::{FORMAT_KEY, FORMAT_VERSION, NAN_FIELDS_KEY};
 use crate::{Staging, rows, timeline, versions};
+
+/// Room for most footers, so that adding one does not copy the file.
+const FOOTER_BYTES: usize = 32 << 10;
 
 /// How large the pieces of a write may grow. Tests shrink them, to reach the paths of large writes.
 #[derive(Debug, Clone, Copy)]
@@ -55,7 +57,7 @@ impl Sizes {
         }
     }
 
-    /// The most memory that one write holds: groups being filled and encoded, and a segment with room to grow.
+    /// The most memory that one write holds: groups being encoded, the rows in hand, and a segment with room to grow.
     pub fn working_bytes(&self) -> usize {
         (self.encoders + 1) * self.group_bytes + 2 * self.segment_bytes
     }
@@ -77,10 +79,11 @@ struct OpenSegment {
     ids: Vec<FieldId>,
     file: SerializedFileWriter<Vec<u8>>,
     columns: ArrowRowGroupWriterFactory,
-    group: Vec<RecordBatch>,
+    /// Takes the rows of the last group to its encoder.
+    group: Option<UnboundedSender<RecordBatch>>,
     group_rows: usize,
     group_bytes: usize,
-    encoding: VecDeque<JoinHandle<Result<Vec<ArrowColumnChunk>, ParquetError>>>,
+    encoding: VecDeque<JoinHandle<Result<Vec<ArrowColumnChunk>>>>,
     keys: Vec<(Vec<FieldId>, Keys)>,
     row_count: usize,
     bounds: TimeBounds,
@@ -117,8 +120,8 @@ impl SegmentWriter {
         };
         open.push(batch)?;
         if open.group_rows >= self.sizes.group_rows || open.group_bytes >= self.sizes.group_bytes {
+            open.end_group();
             open.collect_groups(self.sizes.encoders - 1).await?;
-            open.start_group()?;
             let bytes =
                 open.file.bytes_written() + open.keys.iter().map(|(_, keys)| keys.memory_bytes()).sum::<usize>();
             if open.row_count >= self.sizes.segment_rows || bytes >= self.sizes.segment_bytes {
@@ -152,7 +155,7 @@ impl SegmentWriter {
 
     async fn close(&mut self, staging: &mut Staging) -> Result<()> {
         let Some(mut open) = self.open.take() else { return Ok(()) };
-        open.start_group()?;
+        open.end_group();
         let mut indexes = Vec::new();
         for (fields, keys) in std::mem::take(&mut open.keys) {
             let (index, directory) = spawn_blocking(move || key_index::build(&keys)).await.map_err(failure)?;
@@ -204,7 +207,7 @@ impl OpenSegment {
             ids,
             file,
             columns,
-            group: Vec::new(),
+            group: None,
             group_rows: 0,
             group_bytes: 0,
             encoding: VecDeque::new(),
@@ -228,32 +231,23 @@ impl OpenSegment {
         }
         self.group_rows += batch.num_rows();
         self.group_bytes += ipc::weight(&batch);
-        self.group.push(batch);
+        let group = match &self.group {
+            Some(group) => group,
+            None => {
+                let number = self.file.flushed_row_groups().len() + self.encoding.len();
+                let writers = self.columns.create_column_writers(number).map_err(failure)?;
+                let (group, batches) = mpsc::unbounded_channel();
+                self.encoding.push_back(tokio::spawn(encode_group(writers, batches)));
+                self.group.insert(group)
+            }
+        };
+        // An encoder that has failed says why when its group is collected.
+        let _ = group.send(batch);
         Ok(())
     }
 
-    /// Hands the buffered rows to a thread that encodes them.
-    fn start_group(&mut self) -> Result<()> {
-        if self.group.is_empty() {
-            return Ok(());
-        }
-        let number = self.file.flushed_row_groups().len() + self.encoding.len();
-        let mut writers = self.columns.create_column_writers(number).map_err(failure)?;
-        let (schema, batches) = (Arc::clone(&self.schema), std::mem::take(&mut self.group));
-        (self.group_rows, self.group_bytes) = (0, 0);
-        self.encoding.push_back(spawn_blocking(move || {
-            for batch in batches {
-                let mut writers = writers.iter_mut();
-                for (field, column) in schema.fields().iter().zip(batch.columns()) {
-                    compute_leaves(field, column)?
-                        .iter()
-                        .zip(writers.by_ref())
-                        .try_for_each(|(leaf, writer)| writer.write(leaf))?;
-                }
-            }
-            writers.into_iter().map(|writer| writer.close()).collect()
-        }));
-        Ok(())
+    fn end_group(&mut self) {
+        (self.group, self.group_rows, self.group_bytes) = (None, 0, 0);
     }
 
     /// Appends encoded groups to the file, in order, until at most `left` are still being encoded.
@@ -261,11 +255,38 @@ impl OpenSegment {
         while self.encoding.len() > left
             && let Some(encoding) = self.encoding.pop_front()
         {
-            let chunks = encoding.await.map_err(failure)?.map_err(failure)?;
+            let chunks = encoding.await.map_err(failure)??;
+            let bytes: u64 = chunks.iter().map(|chunk| chunk.close().bytes_written).sum();
+            self.file.inner_mut().reserve(bytes as usize + FOOTER_BYTES);
             let mut group = self.file.next_row_group().map_err(failure)?;
             chunks.into_iter().try_for_each(|chunk| chunk.append_to_row_group(&mut group)).map_err(failure)?;
             group.close().map_err(failure)?;
         }
         Ok(())
     }
+}
+
+/// Encodes a group's rows as they come, and holds no thread while it waits for more.
+async fn encode_group(
+    mut writers: Vec<ArrowColumnWriter>,
+    mut incoming: UnboundedReceiver<RecordBatch>,
+) -> Result<Vec<ArrowColumnChunk>> {
+    while let Some(first) = incoming.recv().await {
+        let encode = move || {
+            for batch in [first].into_iter().chain(std::iter::from_fn(|| incoming.try_recv().ok())) {
+                let mut writers = writers.iter_mut();
+                for (field, column) in batch.schema_ref().fields().iter().zip(batch.columns()) {
+                    let leaves = compute_leaves(field, column).map_err(failure)?;
+                    leaves
+                        .iter()
+                        .zip(&mut writers)
+                        .try_for_each(|(leaf, writer)| writer.write(leaf))
+                        .map_err(failure)?;
+                }
+            }
+            Ok((writers, incoming))
+        };
+        (writers, incoming) = blocking(encode).await?;
+    }
+    blocking(move || writers.into_iter().map(|writer| writer.close().map_err(failure)).collect()).await
 }

@@ -1,5 +1,5 @@
 //! One member of a Kafka group, on a thread of its own. It hands each partition's messages on in order and with no gap,
-//! from wherever it is told to start.
+//! from wherever it is told to start. It maps them first, so that this goes on while the last batch is being written.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,6 +17,7 @@ use rdkafka::{ClientContext, Message as _, Offset, TopicPartitionList};
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Kafka, Listener, Span};
+use crate::{Mapped, Mapping};
 
 const POLL: Duration = Duration::from_millis(100);
 /// How often Kafka is told of the positions.
@@ -52,7 +53,7 @@ const UNREADABLE: [RDKafkaErrorCode; 4] = [
 const MAX_UNREADABLE: usize = 3;
 
 pub enum Event {
-    Messages(Vec<Message>),
+    Messages(Mapped),
     Assigned(Assignment),
     /// Connecting anew would not help, or would pass messages over.
     Halt(Error),
@@ -70,6 +71,7 @@ pub struct Assignment {
 
 pub struct Member {
     pub kafka: Arc<Kafka>,
+    pub mapping: Arc<Mapping>,
     /// The member waits while this is full, and leaves its group when this closes.
     pub events: mpsc::Sender<Event>,
     /// About the most that one event holds.
@@ -190,6 +192,10 @@ impl Session {
         self.member.events.blocking_send(event).map_err(|_| error!(Cancelled, "the consumer has stopped"))
     }
 
+    fn hand_on(&self, messages: Vec<Message>) -> Result<()> {
+        if messages.is_empty() { Ok(()) } else { self.send(Event::Messages(self.member.mapping.read(messages)?)) }
+    }
+
     fn starts(&self, client: &BaseConsumer<Self>, partitions: &[i32]) -> Result<BTreeMap<i32, i64>> {
         if self.member.events.is_closed() {
             return Ok(BTreeMap::new());
@@ -215,12 +221,10 @@ impl Session {
                 else {
                     break;
                 };
-                bytes += message.memory_bytes();
+                bytes += self.member.mapping.bytes_of(&message);
                 messages.push(message);
             }
-            if !messages.is_empty() {
-                self.send(Event::Messages(messages))?;
-            }
+            self.hand_on(messages)?;
             self.state.lock().failure.take().map_or(Ok(()), Err)?;
             fault.map_or(Ok(()), |fault| self.judge(fault))?;
             if Instant::now() >= next_tick {
@@ -265,10 +269,7 @@ impl Session {
             let is_new = self.state.lock().passed.insert(one.partition(), next) != Some(next);
             is_new.then(|| Message::bare(one.partition(), next - 1, Content::Passed))
         };
-        let passed = Vec::from_iter(own.elements().iter().filter_map(newly_passed));
-        if !passed.is_empty() {
-            self.send(Event::Messages(passed))?;
-        }
+        self.hand_on(own.elements().iter().filter_map(newly_passed).collect())?;
         // librdkafka tells of no recovery, so each leader is asked something.
         if self.member.trouble.lock().is_some() && self.member.kafka.spans_of(client, &assigned, TICK).is_ok() {
             *self.member.trouble.lock() = None;

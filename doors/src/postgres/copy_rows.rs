@@ -38,10 +38,10 @@ pub(super) struct Cutter {
     rows: u64,
 }
 
-/// Rows, one after another. A span past the input's end lies in `unescaped`.
+/// Rows, one after another. A span past the input's end lies in `unescaped`. The input is a few messages at most.
 #[derive(Default)]
 struct Cells {
-    spans: Vec<Option<Range<usize>>>,
+    spans: Vec<Option<Range<u32>>>,
     unescaped: Vec<u8>,
     /// Of the last row.
     count: usize,
@@ -50,7 +50,9 @@ struct Cells {
 impl Cells {
     /// Cells past the row's width are only counted.
     fn push(&mut self, span: Option<Range<usize>>, width: usize) {
-        self.spans.extend((self.count < width).then_some(span));
+        if self.count < width {
+            self.spans.push(span.map(|span| span.start as u32..span.end as u32));
+        }
         self.count += 1;
     }
 }
@@ -80,6 +82,7 @@ impl Cutter {
         let (mut cells, width) = (Cells::default(), self.types.len());
         let most = (BATCH_BYTES / self.types.iter().map(Type::least_bytes).sum::<usize>().max(1)).max(1);
         let mut rows = 0;
+        cells.spans.reserve((most * width).min((self.input.len() - self.cut) / 6));
         while rows < most && !self.has_ended {
             let row = self.rows + rows as u64;
             let in_row = |refusal: Error| refusal.at_row(row as usize);
@@ -203,17 +206,24 @@ impl Cutter {
             false => &cells.unescaped[span.start - past..span.end - past],
         };
         // One check for all the cells that were not escaped.
-        let first = cells.spans.iter().flatten().map(|span| span.start).find(|start| *start < past).unwrap_or(self.cut);
+        let first = cells
+            .spans
+            .iter()
+            .flatten()
+            .map(|span| span.start as usize)
+            .find(|start| *start < past)
+            .unwrap_or(self.cut);
         let whole = str::from_utf8(&self.input[first..self.cut]).unwrap_or_default();
         let column = |(place, ty): (usize, &Type)| {
             let spans = cells.spans.iter().skip(place).step_by(self.types.len());
+            let spans = spans.map(|span| span.as_ref().map(|span| span.start as usize..span.end as usize));
             if self.format.kind == CopyKind::Binary {
                 let values = Vec::from_iter(spans.map(|span| span.as_ref().map(bytes)));
                 return convert(&decode::binary(wire_type::of_type(ty).0, &values)?, ty);
             }
             let mut not_utf8 = None;
             let texts = spans.enumerate().map(|(row, span)| {
-                let span = span.as_ref()?;
+                let span = &span?;
                 let text = whole.get(span.start.wrapping_sub(first)..span.end.wrapping_sub(first));
                 let text = text.or_else(|| str::from_utf8(bytes(span)).ok());
                 not_utf8 = not_utf8.or(text.is_none().then_some(row));

@@ -25,7 +25,7 @@ use crate::Scope;
 pub struct Batch {
     pub consumer: Arc<Consumer>,
     /// Those of one partition are in order.
-    pub messages: Arc<[Message]>,
+    pub messages: Vec<Message>,
     pub basis: Basis,
     /// Each message's values, as text, for the consumer's [inputs](inputs_of). A tombstone has only its key's.
     pub cells: RecordBatch,

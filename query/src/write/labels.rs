@@ -73,6 +73,9 @@ impl Heir {
 
     /// `given` is the classification as the statement gave it.
     pub async fn apply(&self, scope: &Scope, rows: RecordBatch, given: Option<&ArrayRef>) -> Result<RecordBatch> {
+        if self.existing.parts.is_empty() {
+            return Ok(rows);
+        }
         let (keys, at_commit) = (Keys::of(&columns_of(&rows, &self.key))?, scope.now.next());
         let periods = match columns_of(&rows, &PERIOD.map(SystemField::field)).as_slice() {
             [from, to] => periods_of(from, to, at_commit),

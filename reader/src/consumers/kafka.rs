@@ -11,6 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use quire_connectors::kafka::{Assignment, Event, Kafka, Member, Span};
+use quire_connectors::{Mapped, Mapping};
 use quire_model::streams::{Content, Message, Position};
 use quire_model::threads::blocking;
 use quire_model::{Error, Result, refuse};
@@ -31,8 +32,9 @@ pub(super) struct KafkaFeed {
     events: mpsc::Receiver<Event>,
     /// An assignment waits here while the positions cannot be read.
     unanswered: Option<Assignment>,
-    pending: VecDeque<Message>,
-    pending_bytes: usize,
+    mapping: Arc<Mapping>,
+    /// In pieces, none of them empty, each with the bytes that it takes.
+    pending: VecDeque<(Arc<Mapped>, usize)>,
     /// By partition, the offset after the last message that has been pending.
     seen: BTreeMap<i32, i64>,
     /// By partition, its stored position as last known. The members commit these to Kafka.
@@ -64,13 +66,19 @@ impl Reader {
 
 impl KafkaFeed {
     /// Starts a member for each place in which one can tell its trouble. They end when the feed is dropped.
-    pub fn start(definer: &Definer, source: &KafkaSource, troubles: &[Arc<Mutex<Option<Error>>>]) -> Result<Self> {
+    pub fn start(
+        definer: &Definer,
+        mapping: Arc<Mapping>,
+        source: &KafkaSource,
+        troubles: &[Arc<Mutex<Option<Error>>>],
+    ) -> Result<Self> {
         let (kafka, (sender, events)) = (Arc::new(definer.reader.kafka(source)?), mpsc::channel(QUEUED_EVENTS));
-        let (unanswered, pending, pending_bytes, seen, stored, is_in_doubt, cluster, halt) = Default::default();
-        let feed = Self { events, unanswered, pending, pending_bytes, seen, stored, is_in_doubt, cluster, halt };
+        let (unanswered, pending, seen, stored, is_in_doubt, cluster, halt) = Default::default();
+        let feed = Self { events, unanswered, mapping, pending, seen, stored, is_in_doubt, cluster, halt };
         for trouble in troubles {
             let member = Member {
                 kafka: kafka.clone(),
+                mapping: feed.mapping.clone(),
                 events: sender.clone(),
                 event_bytes: definer.batch_bytes() / QUEUED_EVENTS,
                 durable: feed.stored.clone(),
@@ -88,11 +96,12 @@ impl KafkaFeed {
     }
 
     /// The first pending messages, which stay so until they are applied. `None` if none has come for a while.
-    pub async fn next(&mut self, definer: &Definer<'_>, limit: usize) -> Result<Option<(Vec<Message>, Basis)>> {
+    pub async fn next(&mut self, definer: &Definer<'_>, limit: usize) -> Result<Option<(Vec<Arc<Mapped>>, Basis)>> {
         if self.is_in_doubt || self.unanswered.is_some() {
             self.look_at_positions(definer).await?;
         }
-        while self.halt.is_none() && self.pending_bytes < definer.batch_bytes() {
+        let mut bytes: usize = self.pending.iter().map(|(_, bytes)| bytes).sum();
+        while self.halt.is_none() && bytes < definer.batch_bytes() {
             let event = match self.pending.is_empty() {
                 true => match tokio::time::timeout(IDLE_AFTER, self.events.recv()).await {
                     Ok(None) => {
@@ -104,7 +113,7 @@ impl KafkaFeed {
             };
             match event {
                 None => break,
-                Some(Event::Messages(messages)) => messages.into_iter().for_each(|message| self.push(message)),
+                Some(Event::Messages(piece)) => bytes += self.push(piece)?,
                 Some(Event::Halt(cause)) => self.halt = Some(cause),
                 Some(Event::Assigned(assignment)) => {
                     self.unanswered = Some(assignment);
@@ -116,33 +125,73 @@ impl KafkaFeed {
             return self.halt.take().map_or(Ok(None), Err);
         }
         let basis = Basis::Kafka { cluster: self.cluster.clone(), next: self.stored.lock().clone() };
-        Ok(Some((self.pending.iter().take(limit).cloned().collect(), basis)))
+        self.cut_first(limit)?;
+        let mut count = 0;
+        let fits = |piece: &&Arc<Mapped>| {
+            count += piece.messages.len();
+            count <= limit
+        };
+        Ok(Some((self.pending.iter().map(|(piece, _)| piece).take_while(fits).cloned().collect(), basis)))
     }
 
-    fn push(&mut self, message: Message) {
-        let seen = self.seen.entry(message.partition).or_insert(-1);
-        if message.offset >= *seen {
-            *seen = message.offset + 1;
-            self.pending_bytes += message.memory_bytes();
-            self.pending.push_back(message);
+    fn weighed(&self, piece: Mapped) -> (Arc<Mapped>, usize) {
+        let bytes = piece.messages.iter().map(|message| self.mapping.bytes_of(message)).sum();
+        (piece.into(), bytes)
+    }
+
+    /// Sees to it that the first piece has at most so many messages.
+    fn cut_first(&mut self, count: usize) -> Result<()> {
+        if let Some((long, _)) = self.pending.pop_front_if(|(piece, _)| piece.messages.len() > count) {
+            for messages in [&long.messages[count..], &long.messages[..count]] {
+                self.pending.push_front(self.weighed(self.mapping.read(messages.to_vec())?));
+            }
         }
+        Ok(())
+    }
+
+    /// Adds the messages that have not been pending before, and returns the bytes that they take.
+    fn push(&mut self, mut piece: Mapped) -> Result<usize> {
+        piece.messages.retain(|message| {
+            let seen = self.seen.entry(message.partition).or_insert(-1);
+            let is_new = message.offset >= *seen;
+            *seen = (message.offset + 1).max(*seen);
+            is_new
+        });
+        if piece.messages.is_empty() {
+            return Ok(0);
+        }
+        if piece.messages.len() < piece.cells.num_rows() {
+            piece = self.mapping.read(piece.messages)?;
+        }
+        let (piece, bytes) = self.weighed(piece);
+        self.pending.push_back((piece, bytes));
+        Ok(bytes)
     }
 
     /// That many of the first messages are in a durable commit.
-    pub fn applied(&mut self, count: usize) {
-        let mut stored = self.stored.lock();
-        for message in self.pending.drain(..count) {
-            stored.insert(message.partition, message.offset + 1);
-            self.pending_bytes -= message.memory_bytes();
+    pub fn applied(&mut self, mut count: usize) -> Result<()> {
+        while count > 0 {
+            self.cut_first(count)?;
+            let Some((piece, _)) = self.pending.pop_front() else { break };
+            let lasts = piece.messages.chunk_by(|a, b| a.partition == b.partition).filter_map(<[Message]>::last);
+            self.stored.lock().extend(lasts.map(|last| (last.partition, last.offset + 1)));
+            count -= piece.messages.len();
         }
+        Ok(())
     }
 
     /// Drops the messages that are applied already, and tells a member that waits where to start.
     async fn look_at_positions(&mut self, definer: &Definer<'_>) -> Result<()> {
         let positions = kafka_positions(&definer.scope().await?, definer.consumer).await?;
         let next = BTreeMap::from_iter(positions.iter().map(|(partition, position)| (*partition, position.next)));
-        self.pending.retain(|message| next.get(&message.partition).is_none_or(|next| message.offset >= *next));
-        self.pending_bytes = self.pending.iter().map(Message::memory_bytes).sum();
+        let is_due = |message: &&Message| next.get(&message.partition).is_none_or(|next| message.offset >= *next);
+        for (piece, bytes) in std::mem::take(&mut self.pending) {
+            match piece.messages.iter().filter(is_due) {
+                due if due.clone().count() == piece.messages.len() => self.pending.push_back((piece, bytes)),
+                due if due.clone().count() == 0 => {}
+                due => self.pending.push_back(self.weighed(self.mapping.read(due.cloned().collect())?)),
+            }
+        }
         for (partition, next) in &next {
             self.seen.entry(*partition).and_modify(|seen| *seen = *next.max(seen)).or_insert(*next);
         }
@@ -170,12 +219,10 @@ impl KafkaFeed {
     /// `inherited` is a position that an earlier consumer has left.
     fn start_of(&mut self, partition: i32, span: Span, inherited: Option<i64>, was_out_of_range: bool) -> Result<i64> {
         let last = span.start - 1;
-        match self.seen.get(&partition).copied() {
+        let content = match self.seen.get(&partition).copied() {
             // It is stored even if the partition is empty, so that a later loss shows.
-            None => self.push(Message::bare(partition, last, Content::Passed)),
-            Some(next) if next <= last && inherited == Some(next) => {
-                self.push(Message::bare(partition, last, Content::Lost(next)))
-            }
+            None => Content::Passed,
+            Some(next) if next <= last && inherited == Some(next) => Content::Lost(next),
             Some(next) if next <= last => refuse!(
                 NotYetSet,
                 "Kafka has deleted offsets {next} to {last} of partition {partition} before they were read; to go on \
@@ -188,7 +235,8 @@ impl KafkaFeed {
                 span.end
             ),
             Some(next) => return Ok(next),
-        }
+        };
+        self.push(self.mapping.read(vec![Message::bare(partition, last, content)])?)?;
         Ok(span.start)
     }
 }

@@ -8,12 +8,10 @@ use std::time::Duration;
 
 use arrow::compute::concat_batches;
 use futures::FutureExt;
-use futures::future::try_join_all;
 use quire_connectors::{Mapped, Mapping};
 use quire_model::names::quoted;
 use quire_model::settings::{Durability, Settings};
-use quire_model::streams::{Consumer, Message};
-use quire_model::threads::{CORES, blocking};
+use quire_model::streams::Consumer;
 use quire_model::{Code, Error, Result, error};
 use quire_query::Scope;
 use quire_query::syntax::{Action, Parsed, Statement, Write};
@@ -26,8 +24,6 @@ use crate::login::Identity;
 use crate::{Connection, Reader, Request, unless_unpinned};
 
 const MAX_MESSAGES: usize = 1 << 17;
-/// A batch of fewer bytes is mapped where it is, which is quicker than waking a thread.
-const SHARED_FROM_BYTES: usize = 128 << 10;
 const PAUSES: [Duration; 2] = [Duration::from_millis(10), Duration::from_secs(2)];
 
 /// The consumer's definer, logged in.
@@ -115,10 +111,10 @@ impl<'a> Applier<'a> {
         let inputs =
             inputs_of(table.ok_or_else(|| error!(UnknownTable, "the consumer's table has been dropped"))?, consumer)?;
         let paths = consumer.mapped().zip(inputs).map(|(mapped, (_, ty))| (&mapped.path[..], ty));
-        let mapping = Mapping::new(paths, consumer.stored.identity.len()).into();
+        let mapping = Arc::new(Mapping::new(paths, consumer.stored.identity.len()));
         let feed = match consumer.kafka() {
-            Some(source) => Feed::Kafka(KafkaFeed::start(&definer, source, &run.members)?.into()),
-            None => Feed::Topic(TopicFeed::default()),
+            Some(source) => Feed::Kafka(KafkaFeed::start(&definer, mapping.clone(), source, &run.members)?.into()),
+            None => Feed::Topic(TopicFeed::new(mapping.clone())),
         };
         Ok(Self { run, definer, feed, mapping, limit: MAX_MESSAGES, refused: None })
     }
@@ -159,17 +155,17 @@ impl<'a> Applier<'a> {
             };
             next.map_err(|cause| unless_unpinned(lease, session, cause))
         };
-        let Some((messages, basis)) = self.run.stop.run_until_cancelled(next).await.transpose()?.flatten() else {
+        let Some((pieces, basis)) = self.run.stop.run_until_cancelled(next).await.transpose()?.flatten() else {
             return Ok(());
         };
-        let (messages, first) =
-            (Arc::<[Message]>::from(messages), |messages: &[Message]| (messages[0].partition, messages[0].offset));
-        let refused = self.refused.take().filter(|(place, _)| *place == first(&messages)).map(|(_, fault)| fault);
+        let count: usize = pieces.iter().map(|piece| piece.messages.len()).sum();
+        let first = (pieces[0].messages[0].partition, pieces[0].messages[0].offset);
+        let refused = self.refused.take().filter(|(place, _)| *place == first).map(|(_, fault)| fault);
         let (was_refused, _applying) = (refused.is_some(), self.run.applying.lock().await);
-        match self.apply(&messages, basis, refused).await {
+        match self.apply(&pieces, basis, refused).await {
             Ok(Report { taken, applied, quarantined, halt, loss }) => {
                 if let Feed::Kafka(feed) = &mut self.feed {
-                    feed.applied(taken);
+                    feed.applied(taken)?;
                 }
                 self.run
                     .counts
@@ -181,10 +177,10 @@ impl<'a> Applier<'a> {
                 return halt.map_or(Ok(()), Err);
             }
             // Some refusals, such as a repeated unique value, come only when all the rows are together.
-            Err(fault) if fault.is_of_rows() && messages.len() > 1 => self.limit = messages.len() / 2,
-            Err(fault) if fault.is_of_rows() && !was_refused => self.refused = Some((first(&messages), fault)),
+            Err(fault) if fault.is_of_rows() && count > 1 => self.limit = count / 2,
+            Err(fault) if fault.is_of_rows() && !was_refused => self.refused = Some((first, fault)),
             Err(cause) => {
-                self.limit = if cause.code == Code::OutOfMemory { messages.len().div_ceil(2) } else { self.limit };
+                self.limit = if cause.code == Code::OutOfMemory { count.div_ceil(2) } else { self.limit };
                 return Err(cause);
             }
         }
@@ -192,21 +188,16 @@ impl<'a> Applier<'a> {
     }
 
     /// `refused` is the fault of the first message.
-    async fn apply(&self, messages: &Arc<[Message]>, basis: Basis, refused: Option<Error>) -> Result<Report> {
-        let (Definer { reader, consumer, connection }, pieces) = (&self.definer, self.map(messages).await?);
-        let cells = concat_batches(pieces[0].1.cells.schema_ref(), pieces.iter().map(|(_, piece)| &piece.cells))?;
-        let faults = pieces
-            .into_iter()
-            .flat_map(|(start, piece)| piece.faults.into_iter().map(move |(place, fault)| (start + place, fault)));
-        let faults = BTreeMap::from_iter(faults.chain(refused.map(|fault| (0, fault))));
-        let batch = Batch {
-            consumer: (*consumer).clone(),
-            messages: messages.clone(),
-            basis,
-            cells,
-            faults,
-            report: Default::default(),
-        };
+    async fn apply(&self, pieces: &[Arc<Mapped>], basis: Basis, refused: Option<Error>) -> Result<Report> {
+        let Definer { reader, consumer, connection } = &self.definer;
+        let cells = concat_batches(pieces[0].cells.schema_ref(), pieces.iter().map(|piece| &piece.cells))?;
+        let (mut messages, mut faults) = (Vec::with_capacity(cells.num_rows()), BTreeMap::new());
+        for piece in pieces {
+            faults.extend(piece.faults.iter().map(|(place, fault)| (messages.len() + place, fault.clone())));
+            messages.extend_from_slice(&piece.messages);
+        }
+        faults.extend(refused.map(|fault| (0, fault)));
+        let batch = Batch { consumer: (*consumer).clone(), messages, basis, cells, faults, report: Default::default() };
         let (batch, catalog) = (Arc::new(batch), reader.catalog());
         let table = catalog.table_with(consumer.branch, consumer.table()).map_or("", |table| &table.name);
         let text =
@@ -220,18 +211,5 @@ impl<'a> Applier<'a> {
             Err(cause) if cause.code == Code::UnknownTable => Err(Error { code: Code::Conflict, ..cause }),
             outcome => outcome.map(|_| batch.report.lock().clone()),
         }
-    }
-
-    /// In pieces, side by side, each with the place of its first message.
-    async fn map(&self, messages: &Arc<[Message]>) -> Result<Vec<(usize, Mapped)>> {
-        if messages.iter().map(Message::memory_bytes).sum::<usize>() < SHARED_FROM_BYTES {
-            return Ok(vec![(0, self.mapping.read(messages)?)]);
-        }
-        let each = messages.len().div_ceil(CORES.min(self.run.consumer.stored.parallelism as usize));
-        let piece = |start: usize| {
-            let (mapping, messages) = (self.mapping.clone(), messages.clone());
-            blocking(move || Ok((start, mapping.read(&messages[start..messages.len().min(start + each)])?)))
-        };
-        try_join_all((0..messages.len()).step_by(each).map(piece)).await
     }
 }
