@@ -42,6 +42,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "storage",
         "search",
         "streams",
+        "derived",
         "reader",
         "cluster",
         "coordinator",

@@ -2,7 +2,9 @@
 
 mod audit;
 mod concurrency;
+mod derived;
 mod faults;
+mod graphs;
 mod history;
 mod indexer;
 mod machine;

@@ -14,7 +14,15 @@ const SET_UP: &str = "DEFINE USER ada TENANT 'north';
     DEFINE POLICY own ON t USING (owner = current_user); DEFINE MASK no_pin ON t FIELD pin USING (k % 3);
     DEFINE VIEW v AS SELECT k, 100 / (n - 13) AS share FROM t; GRANT ALL ON v TO ada;
     DEFINE TOPIC q; DEFINE CONSUMER GROUP 'g' ON TOPIC q; GRANT SELECT ON q TO ada;
-    DEFINE POLICY own ON q USING (key = current_user)";
+    DEFINE POLICY own ON q USING (key = current_user);
+    DEFINE MATERIALIZED VIEW m AS SELECT k % 4 AS g, count(*) AS c, max(n) AS n, sum(pin) AS p FROM t GROUP BY 1;
+    DEFINE MATERIALIZED VIEW failing AS SELECT k, 100 / (n - 13) AS share FROM t;
+    DEFINE TABLE words (w string PRIMARY KEY); INSERT INTO words VALUES ('all'), ('w1'), ('w2'), ('w4');
+    DEFINE MENTIONS named FROM t FIELD body TO words FIELD w; DEFINE EXTRACTOR ids ON t FIELDS body DETECT ip;
+    DEFINE EDGE e FROM t TO t (km int);
+    INSERT INTO e SELECT value % 40, value * 7 % 37, CASE value % 2 WHEN 0 THEN value % 3 ELSE -1 END FROM generate_series(1, 200);
+    GRANT ALL ON m TO ada; GRANT ALL ON failing TO ada; GRANT ALL ON words TO ada; GRANT ALL ON named TO ada;
+    GRANT ALL ON ids TO ada; GRANT ALL ON e TO ada";
 
 /// Only a hidden row has `n = 13`, or an `s` that is no number. The last two fail on visible rows too.
 const CONDITIONS: [&str; 16] = [
@@ -36,7 +44,18 @@ const CONDITIONS: [&str; 16] = [
     "100 / (n - #) > 0",
 ];
 
-const READS: [&str; 16] = [
+const READS: [&str; 27] = [
+    "SELECT * FROM m ORDER BY g",
+    "SELECT k % 4 AS g, count(*) AS c FROM t GROUP BY 1 ORDER BY 1",
+    "SELECT * FROM failing WHERE k < # ORDER BY k",
+    "SELECT count(*), max(record), min(value) FROM ids WHERE 100 / (record % 2 - 1) < #",
+    "SELECT src, dst FROM named FOR VALID_TIME ALL WHERE src > # ORDER BY 1, 2",
+    "SELECT * FROM identity::resolve('ip', '192.0.2.#')",
+    "SELECT * FROM graph::reach('e', #, 3, 'both')",
+    "SELECT * FROM graph::path('e', 2 * (# / 2), 2 * (# / 2), 'km')",
+    "SELECT * FROM graph::pagerank('e')",
+    "SELECT * FROM graph::pagerank('named')",
+    "SELECT * FROM graph::components('e')",
     "SELECT _offset FROM q WHERE _offset > # AND (payload->>'s')::int > # ORDER BY 1",
     "SELECT k, search::score(body, 'all w# w#') AS score FROM t WHERE ? ORDER BY score DESC, k LIMIT 3",
     "SELECT k, search::snippet(body, 'w#'), search::score(body, 'all') FROM t WHERE body MATCHES 'all' ORDER BY k",
@@ -90,17 +109,19 @@ async fn fill(root: &Client, hides: bool, random: &mut StdRng) {
         let mut rows = Vec::new();
         for key in (part * 12..part * 12 + 12).step_by(2) {
             rows.push(format!(
-                "({key}, 'ada', {}, '{key}', {}, 'internal', 'all w{key}', [{key}, 5])",
+                "({key}, 'ada', {}, '{key}', {}, 'internal', 'all w{key} 192.0.2.{key}', [{key}, 5])",
                 key % 10,
                 random.random_range(0..9999)
             ));
             let (owner, class) = *[("bob", "internal"), ("ada", "secret")].choose(random).unwrap();
             let (n, s) =
                 (*[13, -5, 1_i64 << 60].choose(random).unwrap(), ["'classified'", "NULL"].choose(random).unwrap());
-            rows.extend(
-                (hides && random.random_bool(0.8))
-                    .then(|| format!("({}, '{owner}', {n}, {s}, 1, '{class}', 'all w{key} w1', [{key}, 9])", key + 1)),
-            );
+            rows.extend((hides && random.random_bool(0.8)).then(|| {
+                format!(
+                    "({}, '{owner}', {n}, {s}, 1, '{class}', 'all w{key} w1 192.0.2.{key} 192.0.2.2', [{key}, 9])",
+                    key + 1
+                )
+            }));
         }
         root.run(&format!("INSERT INTO {fields} VALUES {}", rows.join(", "))).await;
     }
@@ -131,11 +152,12 @@ fn hidden_rows_change_no_row_error_or_plan() {
         }
         let mut refused = 0;
         for upkeep in ["SELECT 1", "WAIT FOR INDEXER", "FLUSH", "COMPACT"] {
-            for (root, ..) in &sides {
-                root.run(upkeep).await;
+            // A hidden row makes a view fail, which root is told of.
+            for (root, ada, _) in &sides {
+                if upkeep.starts_with("WAIT") { ada } else { root }.run(upkeep).await;
             }
             sides[1].0.run("UPDATE t SET pin = pin + 1 WHERE k % 6 = 1").await;
-            for _ in 0..80 {
+            for _ in 0..110 {
                 let statement = statement(random);
                 let plain = answer(&sides[0].1, &statement).await;
                 assert_eq!(plain, answer(&sides[1].1, &statement).await, "{statement}");

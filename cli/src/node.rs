@@ -88,20 +88,21 @@ impl Node {
                 quire_writer::Context { coordinator, lease, is_shared, disk, files, clock, limits, failure, give_ups };
             peers.own.writer.fill(self.writer.insert(Writer::start(context)).clone());
         }
+        if roles.contains(&Role::Reader) {
+            let node = lease.node().into();
+            self.audit = Some(Audit::start(node, parts.audit, objects, peers.clone(), parts.ship_every, !is_shared));
+        }
+        let (audit, acl_budget) = (self.audit.clone(), parts.acl_budget);
+        let governance = Governance { coordinator: peers.clone(), lease: lease.clone(), audit, acl_budget, sealer };
+        let (memory_bytes, spill) = (parts.memory_bytes / 2, &parts.spill_folder);
+        let engine =
+            Arc::new(Engine::new(files, clock, limits.sizes, memory_bytes, spill, parts.spill_bytes, governance)?);
         if roles.contains(&Role::Indexer) {
-            let (branches, files) = (self.branches.clone(), files.clone());
-            let indexer =
-                Indexer::start(peers.clone(), peers.clone(), branches, files, limits.sizes, parts.index_every);
+            let indexer = Indexer::start(engine.clone(), peers.clone(), self.branches.clone(), parts.index_every);
             peers.own.indexer.fill(self.indexer.insert(indexer).clone());
         }
-        if roles.contains(&Role::Reader) {
-            let audit =
-                Audit::start(lease.node().into(), parts.audit, objects, peers.clone(), parts.ship_every, !is_shared);
-            let (audit, acl_budget) = (self.audit.insert(audit).clone(), parts.acl_budget);
-            let governance = Governance { coordinator: peers.clone(), lease: lease.clone(), audit, acl_budget, sealer };
-            let (memory_bytes, spill) = (parts.memory_bytes / 2, &parts.spill_folder);
-            let engine = Engine::new(files, clock, limits.sizes, memory_bytes, spill, parts.spill_bytes, governance)?;
-            let reader = Reader::new(engine, self.branches.clone(), peers.clone(), parts.defaults, parts.issuer);
+        if let Some(audit) = self.audit.clone() {
+            let reader = Reader::new(engine, audit, self.branches.clone(), peers.clone(), parts.defaults, parts.issuer);
             peers.own.reader.fill(self.reader.insert(reader).clone());
         }
         lease.serve(true);

@@ -90,7 +90,7 @@ impl State {
             if let Some(entry::Kind::Branch(branch)) = &entry.kind {
                 self.placing.add_branch(entry.id, branch.first_manifest.clone());
             }
-            self.next_id = self.next_id.max(entry.id + 1);
+            self.next_id = self.next_id.max(quire_model::derived::highest_id(entry) + 1);
             self.entries
                 .insert((entry.parent, entry.id), Entry { defined_at: definition.based_on + 1, ..entry.clone() });
         }

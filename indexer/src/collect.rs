@@ -75,7 +75,11 @@ impl Indexer {
                 self.lease.held_when(|view| view.roster.version >= now.version).await?;
                 continue;
             }
-            let needed = HashSet::<_>::from_iter(first.into_iter().chain(second).flat_map(|reply| reply.pins));
+            let mut needed = HashSet::<_>::from_iter(first.into_iter().chain(second).flat_map(|reply| reply.pins));
+            // A model's file is pinned until its definition has returned, and so until every lease has it.
+            needed.extend(
+                self.lease.held().await?.catalog.all_models().filter_map(|model| Some(model.file()?.path.clone())),
+            );
             let is_garbage = |object: &Listed| match Place::of_frame(object) {
                 Some(Place { branch, epoch, number }) => match manifests.get(&branch) {
                     Some(manifest) => (epoch.0, number) < (manifest.epoch, manifest.next_frame),

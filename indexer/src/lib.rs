@@ -1,9 +1,10 @@
 //! The indexer role: the lazy phase, which never changes a source row and never delays a commit.
 //!
-//! It follows each branch, compacts its segments, builds their side files, and collects the files that nothing needs
-//! any more.
+//! It follows each branch, keeps its derived data current, compacts its segments, builds their side files, and collects
+//! the files that nothing needs any more.
 
 mod collect;
+mod derive;
 mod policy;
 mod wanted;
 
@@ -15,11 +16,16 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use quire_model::internal::DEAD_LETTERS;
 use quire_model::{BranchId, Code, CommitId, Error, Result, Table, TableId, error};
-use quire_proto::{CatchUpRequest, Coordinator, EditRequest, Empty, FlushRequest, Node, Refusal, Role, SyncRequest};
+use quire_proto::{
+    CatchUpRequest, Coordinator, EditRequest, FlushRequest, LastErrorsRequest, Node, Refusal, Role, SyncRequest,
+    Troubles,
+};
+use quire_query::Engine;
 use quire_store::{Branches, Compaction, Files, Lease, Part, Sizes, Snapshot, Staging, View};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use crate::derive::Deriver;
 use crate::policy::{Effort, Policy};
 
 /// A branch with no commit for this many rounds is idle. Work that failed waits as long.
@@ -30,6 +36,7 @@ pub struct Indexer {
     coordinator: Arc<dyn Coordinator>,
     nodes: Arc<dyn Node>,
     branches: Arc<Branches>,
+    deriver: Arc<Deriver>,
     files: Files,
     sizes: Sizes,
     round: Duration,
@@ -45,45 +52,61 @@ pub struct Indexer {
 struct Followed {
     head: CommitId,
     head_since: Instant,
-    /// The manifest's number, the catalog's version, the count of damaged files and the effort with which nothing was
-    /// left to do.
-    settled: Option<(u64, u64, usize, Effort)>,
+    /// The manifest's number, the catalog's version, the count of damaged files, the last commit of embeddings, and the
+    /// effort with which nothing was left to do.
+    settled: Option<(u64, u64, usize, Option<CommitId>, Effort)>,
 }
 
 impl Indexer {
     /// Works once each `round`, on the branches that the roster gives this node.
-    pub fn start(
-        coordinator: Arc<dyn Coordinator>,
-        nodes: Arc<dyn Node>,
-        branches: Arc<Branches>,
-        files: Files,
-        sizes: Sizes,
-        round: Duration,
-    ) -> Arc<Self> {
-        // Queries keep the other cores.
-        let (sizes, (compacting, followed, collected, stop)) = (Sizes { encoders: 1, ..sizes }, Default::default());
+    pub fn start(engine: Arc<Engine>, nodes: Arc<dyn Node>, branches: Arc<Branches>, round: Duration) -> Arc<Self> {
+        let ((compacting, followed, collected), stop) = (Default::default(), CancellationToken::new());
         let indexer = Arc::new(Self {
             lease: branches.lease.clone(),
-            coordinator,
+            coordinator: engine.governance.coordinator.clone(),
+            files: engine.files.clone(),
+            // Queries keep the other cores.
+            sizes: Sizes { encoders: 1, ..engine.sizes },
+            deriver: Deriver::new(engine, branches.clone(), stop.clone()).into(),
             nodes,
             branches,
-            files,
-            sizes,
             round,
             compacting,
             followed,
             collected,
             stop,
         });
-        let working = indexer.clone();
+        let (working, deriving) = (indexer.clone(), indexer.clone());
         tokio::spawn(async move { working.stop.run_until_cancelled(working.work()).await });
+        tokio::spawn(async move { deriving.stop.run_until_cancelled(deriving.derive()).await });
         indexer
     }
 
-    /// Gives up any compaction under way.
+    /// Gives up any compaction and any derivation under way.
     pub async fn stop(&self) {
         self.stop.cancel();
         drop(self.compacting.lock().await);
+        self.deriver.tasks.close();
+        self.deriver.tasks.wait().await;
+    }
+
+    fn own_branches(&self, view: &View) -> Vec<BranchId> {
+        let is_own =
+            |branch: &BranchId| view.roster.indexer_of(branch.0).is_some_and(|its| its.name == self.lease.node());
+        view.catalog.branches().filter(is_own).collect()
+    }
+
+    async fn derive(&self) {
+        loop {
+            tokio::time::sleep(self.round).await;
+            let Ok(view) = self.lease.when(View::holds).await else { return };
+            self.deriver.forget_dropped();
+            for branch in self.own_branches(&view) {
+                if let Err(cause) = self.deriver.start_due(branch).await {
+                    tracing::debug!(%branch, %cause, "derived data waits for the next round");
+                }
+            }
+        }
     }
 
     async fn work(&self) {
@@ -91,11 +114,9 @@ impl Indexer {
         loop {
             tokio::time::sleep(self.round).await;
             let Ok(view) = self.lease.when(View::holds).await else { return };
-            let is_own =
-                |branch: &BranchId| view.roster.indexer_of(branch.0).is_some_and(|its| its.name == self.lease.node());
             self.followed.lock().retain(|branch, _| view.catalog.has_branch(*branch));
             failed.retain(|_, at| at.elapsed() < self.round.saturating_mul(QUIET_ROUNDS));
-            for branch in view.catalog.branches().filter(is_own) {
+            for branch in self.own_branches(&view) {
                 if !failed.contains_key(&branch)
                     && let Err(cause) = self.follow(branch, None).await
                     && self.lease.catalog().has_branch(branch)
@@ -138,7 +159,10 @@ impl Indexer {
             known.filter(|known| known.head == snapshot.head).map_or_else(Instant::now, |known| known.head_since);
         let is_idle = head_since.elapsed() >= self.round.saturating_mul(QUIET_ROUNDS);
         let effort = effort.unwrap_or(if is_idle { Effort::Idle } else { Effort::Busy });
-        let settled = Some((snapshot.manifest.number, catalog.version, self.files.damaged_count(), effort));
+        let embedded =
+            catalog.tables(branch).flat_map(|table| &table.fields).filter_map(|field| field.embedding.as_ref());
+        let embedded = embedded.map(|embedding| snapshot.table(TableId(embedding.table)).last_commit).max();
+        let settled = Some((snapshot.manifest.number, catalog.version, self.files.damaged_count(), embedded, effort));
         if effort == Effort::Full || known.is_none_or(|known| known.settled != settled) {
             for table in snapshot.manifest.tables.keys() {
                 self.compact(branch, TableId(*table), effort).await?;
@@ -149,10 +173,12 @@ impl Indexer {
             }
         }
         self.followed.lock().insert(branch, Followed { head: snapshot.head, head_since, settled });
+        let derived =
+            self.deriver.scope(branch).await?.map(|scope| quire_query::derive::offset(&scope)).transpose()?.flatten();
         let offset = EditRequest {
             branch: branch.0,
             epoch: snapshot.epoch.0,
-            indexed: snapshot.durable.0,
+            indexed: derived.into_iter().fold(snapshot.durable, Ord::min).0,
             ..EditRequest::default()
         };
         Ok(self.branches.writer.edit(offset).await.map(drop)?)
@@ -195,7 +221,7 @@ impl Indexer {
 
 #[async_trait]
 impl quire_proto::Indexer for Indexer {
-    async fn catch_up(&self, CatchUpRequest { branch, compacts }: CatchUpRequest) -> Result<Empty, Refusal> {
+    async fn catch_up(&self, CatchUpRequest { branch, compacts }: CatchUpRequest) -> Result<Troubles, Refusal> {
         let work = async {
             match compacts {
                 true => self.branches.writer.flush(FlushRequest { branch }).await?,
@@ -203,18 +229,25 @@ impl quire_proto::Indexer for Indexer {
             };
             self.lease.held().await?;
             self.hear_of_damage().await;
+            let troubles = if compacts { Troubles::default() } else { self.deriver.catch_up(BranchId(branch)).await };
+            if let Some(passing) =
+                troubles.errors.values().find(|cause| Error::from((*cause).clone()).code == Code::Unavailable)
+            {
+                return Err(passing.clone().into());
+            }
             // A change of writer, or another indexer's work, is a reason to be asked again.
             let overtaken = |cause: Error| {
                 if cause.code == Code::Conflict { Error { code: Code::Unavailable, ..cause } } else { cause }
             };
             self.follow(BranchId(branch), compacts.then_some(Effort::Full)).await.map_err(overtaken)?;
             self.collect_or_warn().await;
-            Ok(())
+            Ok(troubles)
         };
-        self.stop
-            .run_until_cancelled(work)
-            .await
-            .unwrap_or_else(|| Err(error!(Unavailable, "the indexer has stopped")))?;
-        Ok(Empty {})
+        let outcome = self.stop.run_until_cancelled(work).await;
+        Ok(outcome.unwrap_or_else(|| Err(error!(Unavailable, "the indexer has stopped")))?)
+    }
+
+    async fn last_errors(&self, request: LastErrorsRequest) -> Result<Troubles, Refusal> {
+        Ok(self.deriver.last_errors(BranchId(request.branch)))
     }
 }

@@ -7,7 +7,7 @@ use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{LogicalPlanBuilder, ident};
 use futures::StreamExt;
 use quire_model::access::Access;
-use quire_model::{CommitId, Field, Moment, Period, Result, Table, TableId, Timestamp};
+use quire_model::{CommitId, Field, Moment, Period, Result, Table, TableId, Timestamp, Window};
 use quire_proto::Right;
 use quire_store::{CHANGE_COLUMNS, Changes};
 
@@ -53,7 +53,7 @@ fn watched<'a>(scope: &'a Scope, name: &str) -> Result<&'a Arc<Table>> {
     scope.require(&[Right::Select, Right::History], table.id, name).map(|()| table)
 }
 
-/// The rows have [`CHANGE_COLUMNS`], and then the table's fields. A commit's endings come before what it adds.
+/// The rows have [`CHANGE_COLUMNS`], and then the fields that a commit writes. A commit's endings come before what it adds.
 pub async fn changes(scope: &Scope, name: &str, after: CommitId, through: CommitId) -> Result<Rows> {
     let table = watched(scope, name)?;
     let time_of = async |commit: CommitId| match commit.0 {
@@ -61,8 +61,12 @@ pub async fn changes(scope: &Scope, name: &str, after: CommitId, through: Commit
         _ => settled(scope, Moment::Commit(commit)).await,
     };
     let ((after, _), (through, snapshot)) = (time_of(after).await?, time_of(through).await?);
-    let (sight, fields) = (scope.sight(table, &[Right::Select]).await?, Arc::<[Field]>::from(table.fields.clone()));
-    let reader = snapshot.open(table.id, &scope.engine.files).await?.under(sight.permit);
+    let sight = scope.sight(table, &[Right::Select]).await?;
+    let fields = Arc::<[Field]>::from_iter(
+        table.fields.iter().filter(|field| field.embedding.is_none() && !field.is_inner()).cloned(),
+    );
+    let permit = scope.with_origins(table, sight.permit, &snapshot, Window::ALL).await?;
+    let reader = snapshot.open(table.id, &scope.engine.files).await?.under(permit);
     let head = CHANGE_COLUMNS.iter().map(|(name, ty)| ty.arrow_field(name, true));
     let schema = Schema::new(Vec::from_iter(head.chain(fields.iter().map(|field| field.arrow().with_nullable(true)))));
     let rows = move |_| {

@@ -15,6 +15,7 @@ use quire_proto::Coordinator;
 use quire_store::audit::Audit;
 use quire_store::{Files, Lease, Sizes};
 
+use crate::embed::Models;
 use crate::errors::Refused;
 
 pub struct Engine {
@@ -24,13 +25,17 @@ pub struct Engine {
     pub sizes: Sizes,
     pub clock: Arc<dyn Clock>,
     pub governance: Governance,
+    /// What statements and derivations share.
+    pub(crate) memory_bytes: usize,
+    pub(crate) models: Models,
 }
 
 /// What access control and the tables of `system` need of the node.
 pub struct Governance {
     pub coordinator: Arc<dyn Coordinator>,
     pub lease: Lease,
-    pub audit: Arc<Audit>,
+    /// Only a reader has one.
+    pub audit: Option<Arc<Audit>>,
     /// How many bitmap operations one caller's rules may cost on a table.
     pub acl_budget: usize,
     pub sealer: Sealer,
@@ -63,7 +68,16 @@ impl Engine {
             .with_physical_optimizer_rule(Arc::new(crate::plan::YieldingJoins))
             .build();
         datafusion_functions_json::register_all(&mut state).refused()?;
-        Ok(Self { planners: crate::plan::planners(&state), state, files, sizes, clock, governance })
+        Ok(Self {
+            planners: crate::plan::planners(&state),
+            state,
+            files,
+            sizes,
+            clock,
+            governance,
+            memory_bytes,
+            models: Models::default(),
+        })
     }
 
     /// Takes bytes from the statements' shared memory until the result is dropped, or refuses with `53200`.

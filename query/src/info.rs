@@ -9,15 +9,16 @@ use quire_model::access::word;
 use quire_model::catalog::Relation;
 use quire_model::names::quoted;
 use quire_model::rules::Rule;
-use quire_model::{Code, FieldId, Result, Table};
-use quire_proto::ConsumerGroup;
+use quire_model::{Code, FieldId, Result, Table, TableId};
+use quire_proto::derivation::Kind;
+use quire_proto::{ConsumerGroup, Model, Troubles};
 
 use crate::output::{client_field, client_schema};
 use crate::plan::Planner;
 use crate::system::SYSTEM_TABLES;
-use crate::{Rows, Scope, system};
+use crate::{Rows, Scope, derive, system};
 
-/// The key of a table's schema metadata that says whether it is a `table`, a `collection`, a `topic` or a `view`.
+/// The key of a table's schema metadata that says what kind of relation it is, such as `table` or `view`.
 pub const KIND_KEY: &str = "quire.kind";
 pub const INFO_COLUMNS: [&str; 3] = ["kind", "name", "definition"];
 
@@ -64,23 +65,30 @@ pub(crate) fn table_schema(scope: &Scope, relation: &Relation) -> Result<SchemaR
     Ok(Arc::new(Schema::new_with_metadata(fields, HashMap::from([(KIND_KEY.into(), relation.kind().into())]))))
 }
 
-/// One row for each relation of the branch, or for each part of one relation.
-pub fn info(scope: &Scope, table: Option<&str>) -> Result<Rows> {
+/// One row for each relation of the branch, or for each part of one relation. Then those that tell how derived data stands.
+pub fn info(scope: &Scope, table: Option<&str>, troubles: &Troubles) -> Result<Rows> {
     let branch = scope.branch()?.id;
     let summary = |(name, relation): (&str, &Relation)| {
         let definition = match relation {
             Relation::View(view) => view.stored.query.clone(),
+            Relation::Table(table) if table.derivation.is_some() => {
+                derive::definition(scope, table)?.unwrap_or_default()
+            }
             Relation::Table(table) => {
-                let parts = parts(table).into_iter().filter(|(kind, ..)| *kind != "index");
+                let parts = parts(scope, table)?.into_iter().filter(|(kind, ..)| *kind != "index");
                 let parts = parts
                     .map(|(kind, name, text)| if kind == "field" { format!("{} {text}", quoted(&name)) } else { text });
-                let retention = retention(table).map(|(.., text)| format!(" {text}"));
-                format!("({}){}", parts.collect::<Vec<_>>().join(", "), retention.unwrap_or_default())
+                let (ends, retention) = (derive::definition(scope, table)?, retention(table).map(|(.., text)| text));
+                Vec::from_iter(
+                    ends.into_iter().chain([format!("({})", Vec::from_iter(parts).join(", "))]).chain(retention),
+                )
+                .join(" ")
             }
         };
-        (relation.kind(), name.to_owned(), definition)
+        Result::<_>::Ok((relation.kind(), name.to_owned(), definition))
     };
-    let rows = match table.map(|name| scope.relation(name).map(|relation| (name, relation))).transpose()? {
+    let named = table.map(|name| scope.relation(name).map(|relation| (name, relation))).transpose()?;
+    let mut rows = match named {
         None => {
             let analyzers = scope
                 .catalog
@@ -90,30 +98,53 @@ pub fn info(scope: &Scope, table: Option<&str>) -> Result<Rows> {
                 let table = scope.catalog.table_with(branch, consumer.table())?;
                 Some((consumer.kind().words(), consumer.name.clone(), format!("INTO {}", quoted(&table.name))))
             });
-            scope
+            let models = scope
                 .catalog
-                .relations(branch)
-                .filter(|(_, relation)| scope.knows(relation.id()))
-                .map(summary)
-                .chain(analyzers)
-                .chain(consumers)
-                .collect()
+                .models(scope.database)
+                .map(|model| ("model", model.name.clone(), told_of(scope, &model.stored)));
+            let known = scope.catalog.relations(branch).filter(|(_, relation)| scope.knows(relation.id()));
+            known.map(summary).chain(analyzers.chain(models).chain(consumers).map(Ok)).collect::<Result<_>>()?
         }
-        Some((_, Relation::Table(table))) => {
+        Some((name, relation @ Relation::Table(table))) => {
             let groups = scope.catalog.groups(branch, table.id).map(|group| {
                 let ConsumerGroup { lease_micros, deliveries, .. } = group.stored;
                 ("group", group.name.clone(), format!("LEASE '{}' DELIVERIES {deliveries}", duration(lease_micros)))
             });
-            parts(table).into_iter().chain(retention(table)).chain(groups).chain(rules(scope, table)).collect()
+            let sources = derive::definition(scope, table)?.map(|text| (relation.kind(), name.into(), text));
+            sources
+                .into_iter()
+                .chain(parts(scope, table)?)
+                .chain(retention(table))
+                .chain(groups)
+                .chain(rules(scope, table))
+                .collect()
         }
-        Some(view) => vec![summary(view)],
+        Some(view) => vec![summary(view)?],
     };
+    for derived in scope.catalog.tables(branch).filter(|table| table.derivation.is_some()) {
+        let owner = if let Some(Kind::Embedding(_)) = derived.derivation() {
+            TableId(derived.texts()[0].table)
+        } else {
+            derived.id
+        };
+        if named.map_or(scope.knows(owner), |(_, relation)| relation.id() == owner) {
+            rows.extend(derive::state(scope, derived, troubles)?);
+        }
+    }
     let columns = [
         text(rows.iter().map(|row| row.0)),
         text(rows.iter().map(|row| row.1.as_str())),
         text(rows.iter().map(|row| row.2.as_str())),
     ];
     Rows::of(INFO_COLUMNS.into_iter().zip(columns).collect())
+}
+
+/// Where a model comes from is for admins.
+fn told_of(scope: &Scope, model: &Model) -> String {
+    let (url, pin) =
+        (model.url.replace('\'', "''"), String::from_iter(model.fingerprint.iter().map(|byte| format!("{byte:02x}"))));
+    let from = if scope.is_admin { format!(" FROM '{url}', pinned by SHA-256 {pin}") } else { String::new() };
+    format!("vector({}){from}", model.dimensions)
 }
 
 fn duration(micros: i64) -> impl std::fmt::Display {
@@ -124,7 +155,7 @@ fn retention(table: &Table) -> Option<(&'static str, String, String)> {
     Some(("option", "retain".into(), format!("RETAIN '{}'", duration(table.retain_micros()?))))
 }
 
-fn parts(table: &Table) -> Vec<(&'static str, String, String)> {
+fn parts(scope: &Scope, table: &Table) -> Result<Vec<(&'static str, String, String)>> {
     let names =
         |ids: &[FieldId]| table.fields_with(ids).map(|field| quoted(&field.name)).collect::<Vec<_>>().join(", ");
     let fields = table.visible_fields().map(|field| {
@@ -136,12 +167,16 @@ fn parts(table: &Table) -> Vec<(&'static str, String, String)> {
         let default = field.default.as_ref().map(|default| format!(" DEFAULT {default}")).unwrap_or_default();
         let analyzer =
             field.analyzer.as_ref().map(|analyzer| format!(" ANALYZER {}", quoted(&analyzer.name))).unwrap_or_default();
-        (
+        let embedded =
+            field.embedding.as_ref().map(|its| derive::definition(scope, scope.source(its.table)?)).transpose()?;
+        let embedded = embedded.flatten().map(|text| format!(" {text}")).unwrap_or_default();
+        Ok((
             "field",
             field.name.clone(),
-            format!("{ty}{analyzer}{}{default}", if field.not_null { " NOT NULL" } else { "" }),
-        )
+            format!("{ty}{embedded}{analyzer}{}{default}", if field.not_null { " NOT NULL" } else { "" }),
+        ))
     });
+    let fields = fields.collect::<Result<Vec<_>>>()?;
     let key = ("key", format!("{}_pkey", table.name), format!("PRIMARY KEY ({})", names(&table.key)));
     let checks = table.checks.iter().map(|check| ("check", check.name.clone(), format!("CHECK ({})", check.condition)));
     let indexes = table.indexes.iter().map(|index| {
@@ -153,7 +188,8 @@ fn parts(table: &Table) -> Vec<(&'static str, String, String)> {
         };
         (kind, index.name.clone(), format!("{word} ({}){method}", names(&FieldId::all(&index.fields))))
     });
-    fields.chain(table.topic.is_none().then_some(key)).chain(checks).chain(indexes).collect()
+    let key = (table.topic.is_none() && table.derivation.is_none()).then_some(key);
+    Ok(fields.into_iter().chain(key).chain(checks).chain(indexes).collect())
 }
 
 /// For admins alone: a rule's text may itself be a secret.

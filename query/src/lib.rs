@@ -6,9 +6,13 @@
 mod changes;
 mod consumer_info;
 pub mod define;
+pub mod derive;
+mod embed;
 mod engine;
 mod errors;
 mod govern;
+mod graph;
+mod identity;
 mod info;
 mod notes;
 mod output;
@@ -21,6 +25,7 @@ mod search;
 mod shortcut;
 pub mod syntax;
 mod system;
+mod table_functions;
 mod when;
 pub mod write;
 

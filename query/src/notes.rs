@@ -16,6 +16,7 @@ struct Noted {
     is_momentary: bool,
     is_personal: bool,
     has_search: bool,
+    has_embedding: bool,
     has_subqueries_by_row: bool,
     subqueries: usize,
 }
@@ -31,6 +32,15 @@ impl Notes {
 
     pub(crate) fn has_search(&self) -> bool {
         self.0.lock().has_search
+    }
+
+    /// It calls `vector::embed`.
+    pub(crate) fn embeds(&self) {
+        self.0.lock().has_embedding = true;
+    }
+
+    pub(crate) fn has_embedding(&self) -> bool {
+        self.0.lock().has_embedding
     }
 
     /// It is no use offering its subqueries to DataFusion.

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use quire_model::access::Access;
-use quire_model::catalog::{Catalog, Level, MAIN};
+use quire_model::catalog::{Catalog, Level, MAIN, ROOT};
+use quire_model::principals::Principal;
 use quire_model::settings::Settings;
-use quire_model::{BranchId, CommitId, Result, Table, Timestamp};
+use quire_model::{BranchId, CommitId, Result, Table, Timestamp, error};
 use quire_proto::{Provenance, Stamp};
 use quire_store::{Branches, Snapshot, TableReader};
 
@@ -54,6 +55,34 @@ pub struct Scope {
 }
 
 impl Scope {
+    /// The indexer's: root's sight of the branch as it is now, with no tenant.
+    pub async fn of_indexer(engine: &Arc<Engine>, copies: &Arc<Branches>, id: BranchId) -> Result<Self> {
+        let (snapshot, catalog) = (copies.snapshot(id).await?, copies.lease.catalog());
+        let location = catalog.location_of(id).ok_or_else(|| error!(UnknownDatabase, "the branch has been dropped"))?;
+        let mut root = Principal::clone(catalog.principals.named(ROOT)?);
+        root.stored.tenant = None;
+        Ok(Self {
+            engine: engine.clone(),
+            now: snapshot.now,
+            branch: Ok(Branch { id, snapshot, copies: copies.clone() }),
+            login: ROOT.into(),
+            access: Access::new(&catalog.principals, root.into(), &[]).into(),
+            database: catalog.locate(&location, Level::Database)?,
+            is_admin: true,
+            is_of_rule: false,
+            nonce: rand::random(),
+            settings: Settings { location, ..Settings::default() }.into(),
+            last_commit: None,
+            parameters: None,
+            as_of: None,
+            is_described: false,
+            reads: Arc::default(),
+            is_in_transaction: false,
+            notes: Arc::default(),
+            catalog,
+        })
+    }
+
     pub fn branch(&self) -> Result<&Branch> {
         self.branch.as_ref().map_err(Clone::clone)
     }

@@ -32,6 +32,15 @@ impl When {
         Self { system: None, valid: Some(period) }
     }
 
+    /// On both axes.
+    pub fn at(time: Timestamp) -> Self {
+        Self { system: Some(SystemTime::At(Moment::Time(time))), valid: None }
+    }
+
+    pub fn names_valid_time(self) -> bool {
+        self.valid.is_some()
+    }
+
     pub fn of_statement(scope: &Scope) -> Result<Self> {
         Ok(match &scope.as_of {
             Some(span) => Self { system: Some(system_time(scope, span)?), valid: None },

@@ -32,14 +32,18 @@ async fn until_won<T, Attempt: Future<Output = Result<Result<T>>>>(attempt: impl
 
 impl Call<'_> {
     pub(crate) async fn define(&self, definition: &Definition) -> Result<()> {
-        define::authorize(&self.scope().await?, definition)?;
+        let tried = {
+            let scope = self.scope().await?;
+            define::authorize(&scope, definition)?;
+            self.interrupt.guard(define::try_model(&scope, definition)).await?
+        };
         consumers::check_settings(definition).await?;
         let _alone = self.interrupt.guard(async { Ok(self.reader.defining.lock().await) }).await?;
         let attempt = || async {
             let checked = async {
                 let turn = self.hold_still(define::checked_table(definition)).await?;
                 let scope = self.scope().await?;
-                let proposal = define::propose(&scope, definition).await?;
+                let proposal = define::propose(&scope, definition, tried.as_ref()).await?;
                 if let Definition::DropContainer { level: Level::Branch, name, .. } = definition
                     && let Some(branch) = proposal.drop.first()
                     && self.is_visited(branch.id).await

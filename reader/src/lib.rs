@@ -32,6 +32,7 @@ use quire_proto::{Coordinator, Indexer, Node, Writer};
 use quire_query::Engine;
 use quire_query::syntax::{Control, Parsed, Script, Statement, Wire};
 pub use quire_query::{Listed, Rows, Watched, syntax};
+use quire_store::audit::Audit;
 use quire_store::{Branches, Lease};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -43,6 +44,7 @@ use crate::trail::Trail;
 
 pub struct Reader {
     engine: Arc<Engine>,
+    audit: Arc<Audit>,
     lease: Lease,
     branches: Arc<Branches>,
     coordinator: Arc<dyn Coordinator>,
@@ -123,7 +125,8 @@ struct Call<'a> {
 
 impl Reader {
     pub fn new(
-        engine: Engine,
+        engine: Arc<Engine>,
+        audit: Arc<Audit>,
         branches: Arc<Branches>,
         peers: Arc<impl Indexer + Node + quire_proto::Reader>,
         defaults: Settings,
@@ -132,7 +135,8 @@ impl Reader {
         Arc::new_cyclic(|own| Self {
             lease: branches.lease.clone(),
             coordinator: engine.governance.coordinator.clone(),
-            engine: Arc::new(engine),
+            engine,
+            audit,
             branches,
             indexer: peers.clone(),
             nodes: peers.clone(),

@@ -2,14 +2,18 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, Int64Array, StringArray};
-use quire_model::{Result, refuse, settings};
-use quire_proto::{CatchUpRequest, ChangeNodesRequest, FlushRequest};
+use quire_model::{Result, error, refuse, settings};
+use quire_proto::{CatchUpRequest, ChangeNodesRequest, FlushRequest, LastErrorsRequest, Refusal, Troubles};
 use quire_query::syntax::{Statement, Subject};
 use quire_query::{Rows, Scope};
+use tokio::time::timeout;
 
 use crate::{Call, Outcome};
+
+const INDEXER_ANSWERS_WITHIN: Duration = Duration::from_secs(2);
 
 impl Call<'_> {
     /// The rarer statements are boxed, since every statement pays to move a future as large as its largest branch.
@@ -69,12 +73,27 @@ impl Call<'_> {
     async fn info(&self, subject: &Subject) -> Result<Rows> {
         let scope = self.scope().await?;
         match subject {
-            Subject::Database => quire_query::info(&scope, None),
-            Subject::Table(name) => quire_query::info(&scope, Some(name)),
+            Subject::Database => quire_query::info(&scope, None, &self.last_errors(&scope).await?),
+            Subject::Table(name) => quire_query::info(&scope, Some(name), &self.last_errors(&scope).await?),
             Subject::Consumers(kind, name) => {
                 self.interrupt.guard(self.reader.consumer_info(&scope, *kind, name.as_deref())).await
             }
         }
+    }
+
+    /// By derived table. They may quote any row, so only an admin gets them.
+    async fn last_errors(&self, scope: &Scope) -> Result<Troubles> {
+        let branch = scope.branch()?.id;
+        let derived = Vec::from_iter(scope.catalog.tables(branch).filter(|table| table.derivation.is_some()));
+        if derived.is_empty() || !scope.is_admin {
+            return Ok(Troubles::default());
+        }
+        let asked =
+            timeout(INDEXER_ANSWERS_WITHIN, self.reader.indexer.last_errors(LastErrorsRequest { branch: branch.0 }));
+        let silent = || error!(Unavailable, "the branch's indexer does not answer").into();
+        let for_all =
+            |cause: Refusal| Troubles { errors: derived.iter().map(|table| (table.id.0, cause.clone())).collect() };
+        Ok(asked.await.unwrap_or_else(|_| Err(silent())).unwrap_or_else(for_all))
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {
@@ -110,7 +129,7 @@ impl Call<'_> {
 
     async fn verify_audit(&self) -> Result<Rows> {
         self.scope().await?.require_admin("VERIFY AUDIT")?;
-        verified(self.interrupt.guard(self.reader.engine.governance.audit.verify()).await?)
+        verified(self.interrupt.guard(self.reader.audit.verify()).await?)
     }
 
     async fn change_nodes(&self, node: &str, adds: bool) -> Result<()> {
@@ -124,16 +143,15 @@ impl Call<'_> {
             self.scope().await?.require_admin("FLUSH or COMPACT")?;
         }
         let branch = self.branch_in(&self.reader.catalog())?.0;
-        match &self.parsed.statement {
-            Statement::Flush => self.reader.writer().flush(FlushRequest { branch }).await?,
-            other => {
-                self.reader
-                    .indexer
-                    .catch_up(CatchUpRequest { branch, compacts: matches!(other, Statement::Compact) })
-                    .await?
-            }
-        };
-        Ok(())
+        if matches!(self.parsed.statement, Statement::Flush) {
+            return Ok(self.reader.writer().flush(FlushRequest { branch }).await.map(drop)?);
+        }
+        let compacts = matches!(self.parsed.statement, Statement::Compact);
+        match self.reader.indexer.catch_up(CatchUpRequest { branch, compacts }).await?.errors.pop_first() {
+            // Whether a derivation fails can depend on rows that anyone else may not see.
+            Some((_, cause)) if self.scope().await?.is_admin => Err(cause.into()),
+            _ => Ok(()),
+        }
     }
 }
 

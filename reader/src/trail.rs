@@ -75,7 +75,7 @@ impl Reader {
     }
 
     fn trail_from(&self, catalog_version: u64, start: AuditStart) -> Trail {
-        let audit = self.engine.governance.audit.clone();
+        let audit = self.audit.clone();
         let facts = Facts { start: Some(start), catalog_version, ..Facts::default() };
         Trail {
             number: audit.next_statement(),

@@ -1,6 +1,7 @@
 //! Side files: how each is built and searched. Bytes go in and out; nothing here does I/O.
 
 mod best;
+pub mod graph;
 pub mod key_index;
 mod keys;
 pub mod text;

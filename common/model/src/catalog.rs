@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use quire_proto as proto;
+use quire_proto::derivation::Kind as Derived;
 use quire_proto::entry::Kind;
 
+use crate::derived::Model;
 use crate::names::{shown, suggestion};
 use crate::principals::{PUBLIC, PUBLIC_ID, Principal, Principals, ROOT_ID};
 use crate::rules::Rules;
 use crate::settings::Location;
 use crate::streams::{Consumer, ConsumerKind, Defined, Group};
-use crate::{BranchId, Code, Error, Result, Table, TableId, error};
+use crate::{BranchId, Result, Table, TableId, error};
 
 pub const DEFAULT: &str = "default";
 pub const MAIN: &str = "main";
@@ -40,7 +42,13 @@ impl Relation {
         match self {
             Self::Table(table) if table.doc.is_some() => "collection",
             Self::Table(table) if table.topic.is_some() => "topic",
-            Self::Table(_) => "table",
+            Self::Table(table) => match table.derivation() {
+                Some(Derived::Extractor(_)) => "extractor",
+                Some(_) => "mentions",
+                None if table.edge.is_some() => "edge",
+                None => "table",
+            },
+            Self::View(view) if view.stored.table.is_some() => "materialized view",
             Self::View(_) => "view",
         }
     }
@@ -49,6 +57,14 @@ impl Relation {
         match self {
             Self::Table(table) => table.id,
             Self::View(view) => view.id,
+        }
+    }
+
+    /// The tables and views that its definition names.
+    pub fn reads(&self) -> Vec<u64> {
+        match self {
+            Self::Table(table) => table.rests_on(),
+            Self::View(view) => view.stored.reads.clone(),
         }
     }
 }
@@ -105,6 +121,7 @@ pub struct Catalog {
     /// By database.
     purposes: HashMap<u64, BTreeMap<String, u64>>,
     analyzers: HashMap<u64, BTreeMap<String, proto::Entry>>,
+    models: HashMap<u64, BTreeMap<String, Arc<Model>>>,
     rules: BTreeMap<TableId, Arc<Rules>>,
     containers: HashMap<u64, BTreeMap<String, u64>>,
     relations: HashMap<BranchId, BTreeMap<String, Relation>>,
@@ -130,6 +147,10 @@ impl Catalog {
                 Kind::Analyzer(_) => {
                     drop(catalog.analyzers.entry(entry.parent).or_default().insert(name, entry.clone()))
                 }
+                Kind::Model(model) => {
+                    let model = Model { id: entry.id, name: name.clone(), stored: model.clone() };
+                    catalog.models.entry(entry.parent).or_default().insert(name, model.into());
+                }
                 Kind::Rules(rules) => {
                     drop(catalog.rules.insert(TableId(entry.id), Rules::from_entry(entry, rules)?.into()))
                 }
@@ -139,7 +160,8 @@ impl Catalog {
                 }
                 Kind::Table(table) => {
                     let table = Arc::new(Table::from_entry(entry, table)?);
-                    catalog.tables.insert((branch, table.id), table.clone());
+                    let with_embedded = table.embedding_tables().chain([table.clone()]);
+                    catalog.tables.extend(with_embedded.map(|table| ((branch, table.id), table)));
                     if name == UNNAMED {
                         catalog.unnamed.push(proto::Entry { kind: None, ..entry.clone() });
                     } else {
@@ -147,6 +169,9 @@ impl Catalog {
                     }
                 }
                 Kind::View(view) => {
+                    if let Some(table) = &view.table {
+                        catalog.tables.insert((branch, TableId(entry.id)), Table::from_entry(entry, table)?.into());
+                    }
                     let view = Arc::new(View { id: TableId(entry.id), name: name.clone(), stored: view.clone() });
                     catalog.relations.entry(branch).or_default().insert(name, Relation::View(view));
                 }
@@ -195,6 +220,22 @@ impl Catalog {
             let hint = suggestion(name, self.analyzers(database).map(|(_, analyzer)| &analyzer.name));
             error!(UnknownObject, "analyzer {} does not exist{hint}", shown(name))
         })
+    }
+
+    pub fn models(&self, database: u64) -> impl Iterator<Item = &Arc<Model>> + Clone {
+        self.models.get(&database).into_iter().flat_map(BTreeMap::values)
+    }
+
+    pub fn model(&self, database: u64, name: &str) -> Result<&Arc<Model>> {
+        self.models(database).find(|model| model.name == name).ok_or_else(|| {
+            let hint = suggestion(name, self.models(database).map(|model| &model.name));
+            error!(UnknownObject, "model {} does not exist{hint}", shown(name))
+        })
+    }
+
+    /// Of the databases that there are.
+    pub fn all_models(&self) -> impl Iterator<Item = &Arc<Model>> {
+        self.models.values().flat_map(BTreeMap::values)
     }
 
     pub fn rules(&self, table: TableId) -> Option<&Arc<Rules>> {
@@ -259,8 +300,17 @@ impl Catalog {
         self.relations.get(&branch).into_iter().flatten().map(|(name, relation)| (name.as_str(), relation))
     }
 
+    /// With those of materialized views and of embedded fields.
     pub fn tables(&self, branch: BranchId) -> impl Iterator<Item = &Arc<Table>> {
-        self.relations(branch).filter_map(move |(_, relation)| self.table_with(branch, relation.id()))
+        let named = self.relations(branch).filter_map(move |(_, relation)| self.table_with(branch, relation.id()));
+        named.flat_map(move |table| {
+            let embedded = table.fields.iter().filter_map(|field| field.embedding.as_ref());
+            std::iter::once(table).chain(embedded.filter_map(move |its| self.table_with(branch, TableId(its.table))))
+        })
+    }
+
+    pub fn relation_with(&self, branch: BranchId, id: u64) -> Option<&Relation> {
+        self.relations(branch).map(|(_, relation)| relation).find(|relation| relation.id().0 == id)
     }
 
     pub fn find(&self, branch: BranchId, name: &str) -> Option<&Relation> {
@@ -277,7 +327,7 @@ impl Catalog {
     pub fn table(&self, branch: BranchId, name: &str) -> Result<&Arc<Table>> {
         match self.relation(branch, name)? {
             Relation::Table(table) => Ok(table),
-            Relation::View(_) => Err(Error::new(Code::WrongKind, format!("{} is a view, not a table", shown(name)))),
+            view => Err(error!(WrongKind, "{} is a {}, not a table", shown(name), view.kind())),
         }
     }
 

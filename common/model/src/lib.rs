@@ -3,6 +3,7 @@
 pub mod access;
 pub mod catalog;
 pub mod convert;
+pub mod derived;
 pub mod envelope;
 mod error;
 mod ids;

@@ -20,6 +20,7 @@ pub struct Field {
     pub backfill: Option<String>,
     pub max_chars: Option<u32>,
     pub analyzer: Option<proto::Analyzer>,
+    pub embedding: Option<Box<proto::Embedding>>,
 }
 
 impl Field {
@@ -42,11 +43,17 @@ impl Field {
             backfill: None,
             max_chars: None,
             analyzer: None,
+            embedding: None,
         }
     }
 
     pub fn is_generated_key(&self) -> bool {
         self.name == Self::GENERATED_KEY
+    }
+
+    /// Whether it is one of a derived table's own, which no statement can name.
+    pub fn is_inner(&self) -> bool {
+        self.name.starts_with('\u{1f}')
     }
 
     /// Whether it is a topic's offset, which is its version's id, and so is neither given nor stored.
@@ -84,6 +91,8 @@ pub struct Table {
     pub checks: Vec<proto::Check>,
     pub indexes: Vec<proto::Index>,
     pub topic: Option<proto::Topic>,
+    pub edge: Option<proto::Edge>,
+    pub derivation: Option<proto::Derivation>,
     next_field_id: u32,
 }
 
@@ -91,7 +100,7 @@ impl Table {
     /// The method of a text index.
     pub const SEARCH: &str = "search";
     /// Lower ids are kept for system fields.
-    const FIRST_FIELD_ID: u32 = 64;
+    pub(crate) const FIRST_FIELD_ID: u32 = 64;
 
     /// A table with no fields and no key yet.
     pub fn new(id: TableId, name: &str) -> Self {
@@ -123,14 +132,25 @@ impl Table {
     }
 
     /// Adds a field under a new id.
-    pub fn add_field(&mut self, mut field: Field) -> Result<FieldId> {
+    pub fn add_field(&mut self, field: Field) -> Result<FieldId> {
         self.check_new_name(&field.name)?;
         if self.visible_fields().count() >= limits::FIELDS {
             refuse!(TooManyFields, "a table has at most {} fields", limits::FIELDS);
         }
-        field.id = self.take_field_id();
-        self.fields.push(field);
+        self.push_field(field);
         Ok(FieldId(self.next_field_id - 1))
+    }
+
+    /// Adds a field under a new id, and checks nothing.
+    pub fn push_field(&mut self, field: Field) {
+        let id = self.take_field_id();
+        self.fields.push(Field { id, ..field });
+    }
+
+    /// Adds a field whose name is Quire's own.
+    pub fn add_own_field(&mut self, name: &str, ty: Type) -> FieldId {
+        self.push_field(Field::new(FieldId(0), name, ty));
+        FieldId(self.next_field_id - 1)
     }
 
     /// Keeps new fields clear of the ids that another branch's copy has given out. Rules name fields by id.
@@ -185,17 +205,17 @@ impl Table {
 
     /// What `*` gives.
     pub fn visible_fields(&self) -> impl Iterator<Item = &Field> {
-        self.fields.iter().filter(|field| !field.is_generated_key())
+        self.fields.iter().filter(|field| !field.is_generated_key() && !field.is_inner())
     }
 
     /// What a write with no list of fields gives.
     pub fn given_fields(&self) -> impl Iterator<Item = &Field> {
-        self.visible_fields().filter(|field| !field.is_offset())
+        self.visible_fields().filter(|field| !field.is_offset() && field.embedding.is_none())
     }
 
     /// What its segments have a column for, beside the system fields.
     pub fn stored_fields(&self) -> impl Iterator<Item = &Field> {
-        self.fields.iter().filter(|field| !field.is_offset())
+        self.fields.iter().filter(|field| !field.is_offset() && field.embedding.is_none())
     }
 
     pub fn find(&self, name: &str) -> Option<&Field> {
@@ -209,7 +229,7 @@ impl Table {
 
     pub fn field(&self, name: &str) -> Result<&Field> {
         self.find(name).ok_or_else(|| {
-            let hint = suggestion(name, self.fields.iter().map(|field| &field.name));
+            let hint = suggestion(name, self.fields.iter().filter(|field| !field.is_inner()).map(|field| &field.name));
             error!(UnknownField, "field {} of table {} does not exist{hint}", shown(name), shown(&self.name))
         })
     }
@@ -223,10 +243,11 @@ impl Table {
         self.indexes.iter().find(|index| !index.unique && index.method == method && index.fields.contains(&field.0))
     }
 
-    /// Each set of fields that no two rows may share: the key first.
+    /// Each set of fields that no two rows may share, or that a derived table is looked up by: the key first.
     pub fn unique_sets(&self) -> Vec<Vec<FieldId>> {
         let indexes = self.indexes.iter().filter(|index| index.unique);
-        std::iter::once(self.key.clone()).chain(indexes.map(|index| FieldId::all(&index.fields))).collect()
+        let others = indexes.map(|index| FieldId::all(&index.fields)).chain(self.second_key().map(|id| vec![id]));
+        std::iter::once(self.key.clone()).chain(others).collect()
     }
 
     /// The table with only those constraints that the rows of this time were held to.
@@ -248,6 +269,7 @@ impl Table {
                 backfill: field.backfill.clone(),
                 max_chars: field.max_chars,
                 analyzer: field.analyzer.clone(),
+                embedding: field.embedding.clone().map(Box::new),
                 ..Field::new(FieldId(field.id), &field.name, Type::parse(&field.r#type)?)
             })
         });
@@ -265,6 +287,8 @@ impl Table {
             checks: stored.checks.clone(),
             indexes: stored.indexes.clone(),
             topic: stored.topic,
+            edge: stored.edge,
+            derivation: stored.derivation.clone(),
             next_field_id: stored.next_field_id,
         }
     }
@@ -281,6 +305,7 @@ impl Table {
             backfill: field.backfill.clone(),
             max_chars: field.max_chars,
             analyzer: field.analyzer.clone(),
+            embedding: field.embedding.as_deref().cloned(),
         });
         proto::Table {
             fields: fields.collect(),
@@ -290,6 +315,8 @@ impl Table {
             checks: self.checks.clone(),
             indexes: self.indexes.clone(),
             topic: self.topic,
+            edge: self.edge,
+            derivation: self.derivation.clone(),
         }
     }
 }

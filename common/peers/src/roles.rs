@@ -6,8 +6,9 @@ use async_trait::async_trait;
 use quire_model::{BranchId, Code, Error, Result, error, refuse};
 use quire_proto::{
     CatchUpRequest, CommitReply, CommitRequest, ConsumersReply, ConsumersRequest, EditRequest, Empty, FlushRequest,
-    HeadReply, HeadRequest, HoldingsReply, HoldingsRequest, Indexer, Node, Reader, Refusal, ReserveReply,
-    ReserveRequest, Roster, StatusReply, StatusRequest, SyncRequest, TakeTurnRequest, Turn, Writer,
+    HeadReply, HeadRequest, HoldingsReply, HoldingsRequest, Indexer, LastErrorsRequest, Node, Reader, Refusal,
+    ReserveReply, ReserveRequest, Roster, StatusReply, StatusRequest, SyncRequest, TakeTurnRequest, Troubles, Turn,
+    Writer,
 };
 use quire_store::View;
 
@@ -130,7 +131,7 @@ impl Writer for Peers {
 
 #[async_trait]
 impl Indexer for Peers {
-    async fn catch_up(&self, request: CatchUpRequest) -> Result<Empty, Refusal> {
+    async fn catch_up(&self, request: CatchUpRequest) -> Result<Troubles, Refusal> {
         let reach = |node: &str| self.reach(node, &self.own.indexer, |far| far);
         let call = |to: Arc<dyn Indexer>| async move { to.catch_up(request).await };
         let mut tries_left = CATCH_UP_TRIES;
@@ -144,6 +145,12 @@ impl Indexer for Peers {
                 return outcome;
             }
         }
+    }
+
+    async fn last_errors(&self, request: LastErrorsRequest) -> Result<Troubles, Refusal> {
+        let reach = |node: &str| self.reach(node, &self.own.indexer, |far| far);
+        let call = |to: Arc<dyn Indexer>| async move { to.last_errors(request).await };
+        self.at_branch((request.branch, Effect::Harmless), ("indexer", indexer_of), reach, call).await
     }
 }
 

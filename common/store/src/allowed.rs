@@ -10,12 +10,14 @@ use arrow::compute::kernels::cmp::{eq, gt_eq};
 use arrow::compute::{nullif, take};
 use arrow::datatypes::Int64Type;
 use futures::{StreamExt, TryStreamExt, stream};
+use quire_index::Keys;
 use quire_model::{Field, Period, Result, SystemField, Timestamp, VersionId, Window, ipc};
 use roaring::{RoaringBitmap, RoaringTreemap};
 
 use crate::closures::ClosureList;
 use crate::fragments::Cutter;
 use crate::key_cursor::KeyCursor;
+use crate::snapshot::Tables;
 use crate::timeline::{Written, written_of};
 use crate::{Batches, Condition, Files, Lookup, Part, Permit, bitmaps, rows};
 
@@ -34,6 +36,8 @@ pub struct TableReader {
     pub(crate) pending: Option<Timestamp>,
     /// Without one, every row is permitted.
     pub(crate) permit: Option<Arc<Permit>>,
+    /// The snapshot's other tables, some of which hold its embedded fields.
+    pub(crate) siblings: Option<Tables>,
 }
 
 /// The versions of one part that a window shows.
@@ -42,7 +46,7 @@ pub struct Allowed {
     pub(crate) table: TableReader,
     pub(crate) part: Arc<Part>,
     cutter: Cutter,
-    window: Window,
+    pub(crate) window: Window,
     pub(crate) positions: RoaringBitmap,
 }
 
@@ -84,6 +88,15 @@ impl TableReader {
         self.allowed_among(part, bitmaps::positions(0..part.row_count), window).await
     }
 
+    /// The ids of all the allowed versions.
+    pub async fn ids(&self, window: Window) -> Result<RoaringTreemap> {
+        let mut ids = RoaringTreemap::new();
+        for part in self.parts.iter().filter(|part| part.may_show(window)) {
+            ids |= self.allowed(part, window).await?.ids().await?;
+        }
+        Ok(ids)
+    }
+
     /// The allowed versions among these ids.
     async fn allowed_of(&self, part: &Arc<Part>, ids: &RoaringTreemap, window: Window) -> Result<Allowed> {
         self.allowed_among(part, part.versions(&self.files).await?.positions_of(ids), window).await
@@ -110,7 +123,7 @@ impl TableReader {
                 break;
             }
             let first = self.allowed_of(part, ids, window).await?.split_at(count).0;
-            found |= part.versions(&self.files).await?.at_all(&first.positions);
+            found |= first.ids().await?;
             found.select(count).map(|past| found.remove_range(past..));
         }
         Ok(found)
@@ -128,7 +141,12 @@ impl TableReader {
         self.allowed_among(part, positions.unwrap_or_else(|| bitmaps::positions(0..part.row_count)), window).await
     }
 
-    async fn allowed_among(&self, part: &Arc<Part>, mut positions: RoaringBitmap, window: Window) -> Result<Allowed> {
+    pub(crate) async fn allowed_among(
+        &self,
+        part: &Arc<Part>,
+        mut positions: RoaringBitmap,
+        window: Window,
+    ) -> Result<Allowed> {
         let allowed =
             |cutter, positions| Allowed { table: self.clone(), part: part.clone(), cutter, window, positions };
         if !part.may_show(window) || positions.is_empty() {
@@ -170,6 +188,16 @@ impl TableReader {
 
     /// The allowed versions whose values of these fields encode to one of the keys, which are sorted and distinct.
     pub async fn find(&self, fields: &[Field], keys: &[&[u8]], window: Window) -> Result<Vec<Allowed>> {
+        self.find_until(fields, keys, window, keys.len() == 1).await
+    }
+
+    /// As [`TableReader::find`], for a derived table, whose rows may share a key.
+    pub async fn find_all(&self, field: &Field, values: &ArrayRef, window: Window) -> Result<Vec<Allowed>> {
+        let keys = Keys::of(std::slice::from_ref(values))?;
+        self.find_until(std::slice::from_ref(field), &keys.sorted(), window, false).await
+    }
+
+    async fn find_until(&self, fields: &[Field], keys: &[&[u8]], window: Window, is_one: bool) -> Result<Vec<Allowed>> {
         let (Some(low), Some(high), mut found) = (keys.first(), keys.last(), Vec::new()) else { return Ok(Vec::new()) };
         for part in self.parts.iter().rev().filter(|part| part.may_show(window) && part.may_hold(fields, low, high)) {
             let (mut cursor, mut positions) =
@@ -189,7 +217,7 @@ impl TableReader {
             }
             let allowed = self.allowed_among(part, positions, window).await?;
             // A key has one version at a time, so one that fills the window spares a look at all its older ones.
-            let is_last = keys.len() == 1 && part.is_keyed_by(fields) && allowed.fills_window().await?;
+            let is_last = is_one && part.is_keyed_by(fields) && allowed.fills_window().await?;
             found.extend((allowed.count() > 0).then_some(allowed));
             if is_last {
                 break;
@@ -214,6 +242,10 @@ impl Allowed {
     /// Versions, not fragments.
     pub fn count(&self) -> u64 {
         self.positions.len()
+    }
+
+    pub async fn ids(&self) -> Result<RoaringTreemap> {
+        Ok(self.part.versions(&self.table.files).await?.at_all(&self.positions))
     }
 
     /// Of its versions, the lowest and the highest id.
@@ -268,11 +300,12 @@ impl Allowed {
         let follows = |field: &Field| SystemField::with_id(field.id).is_some_and(SystemField::follows_closures);
         let is_cut = !self.cutter.0.is_empty() && (!self.window.is_point() || fields.iter().any(follows));
         if !is_cut && self.table.pending.is_none() {
-            return self.part.read(&self.table.files, fields, self.positions).await;
+            return self.table.versions(&self.part, fields, self.positions, self.window).await;
         }
         let needed = [SystemField::Version, SystemField::SystemFrom, SystemField::ValidFrom, SystemField::ValidTo];
         let stored = fields.iter().cloned().chain(needed.into_iter().filter(|_| is_cut).map(SystemField::field));
-        let versions = self.part.read(&self.table.files, stored.collect(), std::mem::take(&mut self.positions)).await?;
+        let positions = std::mem::take(&mut self.positions);
+        let versions = self.table.versions(&self.part, stored.collect(), positions, self.window).await?;
         let schema = rows::stored_schema(fields.iter());
         let shown = move |batch: Result<RecordBatch>| {
             let batch = batch?;

@@ -1,4 +1,4 @@
-//! What has changed in a table since a time: for checking a transaction that began then, and for a watch.
+//! What has changed in a table since a time: for a transaction that began then, a watch, and derived data.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use roaring::{RoaringBitmap, RoaringTreemap};
 use crate::closures::ClosureList;
 use crate::fragments::Cutter;
 use crate::timeline::written_of;
-use crate::{Batches, Part, TableReader, bitmaps, rows};
+use crate::{Allowed, Batches, Part, TableReader, bitmaps, rows};
 
 /// Of a change: its commit, whether it adds a version or else ends one, and the valid period that it is about.
 pub const CHANGE_COLUMNS: [(&str, Type); 4] = [
@@ -28,7 +28,77 @@ pub const CHANGE_COLUMNS: [(&str, Type); 4] = [
 /// The [`CHANGE_COLUMNS`] of some changes, and their versions' fields.
 pub type Changes = ([ArrayRef; 4], RecordBatch);
 
+/// The closures after a time.
+pub struct Endings(Vec<Arc<ClosureList>>, Timestamp);
+
+impl Endings {
+    /// Each version, with a range of valid time in which it no longer holds.
+    pub fn iter(&self) -> Box<dyn Iterator<Item = (u64, Period)> + Send + '_> {
+        let narrow = self.0.iter().flat_map(|list| &list.narrow).filter(|(_, cut)| cut.time > self.1);
+        let wide = self.0.iter().flat_map(|list| &list.wide).filter(|(_, cut)| cut.time > self.1);
+        let wide = wide.flat_map(|(versions, cut)| versions.iter().map(|version| (version, cut.range)));
+        // The wide ones first, since a write has room for only a few of those.
+        Box::new(wide.chain(narrow.map(|(version, cut)| (*version, cut.range))))
+    }
+}
+
 impl TableReader {
+    pub async fn ended_after(&self, time: Timestamp) -> Result<Endings> {
+        let mut lists = Vec::from_iter(self.closures.iter().filter(|list| list.last_time > time).cloned());
+        for part in self.parts.iter() {
+            if let Some(own) =
+                part.segment().and_then(|segment| segment.closures.as_ref()).filter(|own| own.through > time.0)
+            {
+                lists.push(ClosureList::of_file(&self.files, own).await?);
+            }
+        }
+        Ok(Endings(lists, time))
+    }
+
+    /// The versions that were written in a period, as they are believed now.
+    pub async fn written_in(&self, during: Period) -> Result<Vec<Allowed>> {
+        let mut found = Vec::new();
+        for part in self.parts.iter().filter(|part| part.written().1 >= during.from && part.written().0 < during.to) {
+            let timeline = part.timeline(&self.files, Window::ALL).await?;
+            let positions = timeline.positions(|written| during.covers(Period::at(written.at)));
+            found.push(self.allowed_among(part, positions, Window::latest(Period::ALL)).await?);
+        }
+        Ok(found)
+    }
+
+    /// The ids of the versions that only the first window shows, and of those that only the second does.
+    pub async fn between(&self, first: Window, second: Window) -> Result<[RoaringTreemap; 2]> {
+        let [mut gone, mut come] = [(); 2].map(|()| RoaringTreemap::new());
+        for part in self.parts.iter().filter(|part| part.may_show(first) || part.may_show(second)) {
+            let (before, after) =
+                (self.allowed(part, first).await?.positions, self.allowed(part, second).await?.positions);
+            if before != after {
+                let versions = part.versions(&self.files).await?;
+                gone |= versions.at_all(&(&before - &after));
+                come |= versions.at_all(&(after - before));
+            }
+        }
+        Ok([gone, come])
+    }
+
+    /// With no further commit, the same versions hold from `now` until this time at least.
+    pub async fn unchanged_until(&self, now: Timestamp) -> Result<Timestamp> {
+        let first_after = |next: Timestamp, period: Period| {
+            [period.from, period.to].into_iter().filter(|end| *end > now).fold(next, Ord::min)
+        };
+        let (mut next, mut lists) = (Timestamp::NEVER, self.closures.to_vec());
+        for part in self.parts.iter().filter(|part| part.may_show(Window::latest(Period::since(now)))) {
+            if part.starts().1 > now || part.last_end() > Some(now) {
+                next = part.timeline(&self.files, Window::ALL).await?.periods().fold(next, first_after);
+            }
+            if let Some(own) = part.segment().and_then(|segment| segment.closures.as_ref()) {
+                lists.push(ClosureList::of_file(&self.files, own).await?);
+            }
+        }
+        let cuts = lists.iter().filter(|list| list.trims()).flat_map(|list| list.cuts());
+        Ok(cuts.map(|cut| cut.range).fold(next, first_after))
+    }
+
     /// Each version that was written or closed after the time, once, as it was written.
     pub fn changed_after(&self, time: Timestamp, fields: Arc<[Field]>) -> Batches {
         let (table, closed) = (self.clone(), Arc::new(named_after(&self.closures, time)));

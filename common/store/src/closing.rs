@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use quire_model::{Period, Result, Timestamp, refuse};
+use quire_model::{Period, Result, Timestamp, VersionId, refuse};
 use quire_proto::Closure;
 use roaring::RoaringTreemap;
 
@@ -67,7 +67,7 @@ impl Closing {
 
     /// How many of the write's own rows were dropped whole.
     pub fn dropped_rows(&self) -> u64 {
-        self.common[0].1.len()
+        self.common[0].1.len() - self.common[0].1.rank(VersionId::PROVISIONAL - 1)
     }
 
     pub(crate) fn stored(&self) -> Vec<Closure> {

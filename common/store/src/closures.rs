@@ -178,6 +178,11 @@ impl ClosureList {
         [self.named(removes), self.named(|cut| matters(cut) && !removes(cut))].map(Cow::Owned)
     }
 
+    /// Whether any closure leaves something of its version after its own time.
+    pub fn trims(&self) -> bool {
+        !self.trimmed.is_empty()
+    }
+
     pub fn names(&self, version: u64) -> bool {
         self.ended.contains(version) || self.trimmed.contains(version)
     }

@@ -112,7 +112,7 @@ impl Compaction {
                 let closures = gathered(&lists, &versions);
                 segment.ended_by = is_history.then(|| self.ended_by(&segment, &closures).0);
                 segment.closures = closures.store(staging).await?;
-                sides::index(&mut segment, &self.sides, sizes, staging).await?;
+                sides::index(&mut segment, &self.sides, &self.reader, sizes, staging).await?;
                 edit.segments.push(segment);
             }
         }
@@ -123,12 +123,12 @@ impl Compaction {
     /// Brings the side files of one segment up to date. `None` if those of all are.
     pub async fn index_next(&self, sizes: Sizes, staging: &mut Staging) -> Result<Option<Edit>> {
         // The present first, and the newest first.
-        let segments = self.reader.parts.iter().rev().filter_map(|part| part.segment());
-        let stale = segments.filter(|segment| !sides::are_current(segment, &self.sides, &self.reader.files));
+        let stale = self.reader.parts.iter().rev().filter(|part| !sides::are_current(part, &self.sides, &self.reader));
+        let stale = stale.filter_map(|part| part.segment());
         let Some(mut segment) = stale.min_by_key(|segment| segment.ended_by.is_some()).cloned() else {
             return Ok(None);
         };
-        sides::index(&mut segment, &self.sides, sizes, staging).await?;
+        sides::index(&mut segment, &self.sides, &self.reader, sizes, staging).await?;
         let removed = vec![path_of(&segment.rows).into()];
         Ok(Some(Edit { table: self.table.id.0, removed, segments: vec![segment], closures: Vec::new() }))
     }

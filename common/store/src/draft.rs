@@ -107,6 +107,7 @@ impl Written {
             closures: closing.map(|_| Arc::new(own.finish())).into_iter().collect(),
             pending: (stamp.commit == 0).then_some(Timestamp(stamp.time)),
             permit: None,
+            siblings: None,
         })
     }
 

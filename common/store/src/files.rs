@@ -106,6 +106,7 @@ impl Files {
 
 /// New files that nothing refers to yet. They are pinned until this is dropped; then, unless something has come
 /// to refer to them, they are garbage.
+#[derive(Clone)]
 pub struct Staging {
     pub(crate) files: Files,
     branch: BranchId,

@@ -46,7 +46,7 @@ pub async fn flush(
                 files.segments.push(segment);
             }
             files.serials.extend(change.serials);
-            files.last_commit = stamp.commit;
+            (files.last_commit, files.progress) = (stamp.commit, change.progress.or(files.progress));
             change.closures.iter().try_for_each(|closure| table.closures.add(closure, &stamp))?;
         }
         if stamp.provenance.is_some() {

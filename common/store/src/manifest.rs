@@ -45,12 +45,15 @@ pub fn fork(source: &Manifest, at: Option<(CommitId, Timestamp)>) -> Manifest {
     (manifest.commit, manifest.last_write, manifest.time) = (commit, commit, time);
     manifest.indexed = manifest.indexed.min(commit);
     for files in manifest.tables.values_mut() {
+        // How far a derived table had come by then is not kept, so it starts again.
+        files.progress = files.progress.filter(|_| files.last_commit <= commit);
         files.last_commit = files.last_commit.min(commit);
         files.segments.retain(|segment| written(segment).0 <= time);
         for segment in &mut files.segments {
             if written(segment).1 > time {
                 segment.ceiling = Some(segment.ceiling.map_or(time, |ceiling| ceiling.min(time)));
             }
+            segment.sides.retain(|_, side| side.since <= Some(time));
             segment.ended_by = segment.ended_by.filter(|ended_by| *ended_by <= time);
         }
         let own = files.segments.iter_mut().flat_map(|segment| &mut segment.closures);

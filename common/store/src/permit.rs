@@ -37,6 +37,8 @@ pub struct Permit {
     digest: String,
     /// Whether more than one statement will use it.
     is_lasting: bool,
+    /// One that a row must pass before this, and that has no such one itself.
+    first: Option<Arc<Permit>>,
 }
 
 impl Condition {
@@ -154,7 +156,12 @@ impl Permit {
     pub fn new(condition: Condition, is_lasting: bool) -> Self {
         let mut digest = Sha256::new();
         condition.sum_up(&mut digest);
-        Self { condition, digest: hex::encode(digest.finalize()), is_lasting }
+        Self { condition, digest: hex::encode(digest.finalize()), is_lasting, first: None }
+    }
+
+    /// For one statement, with a further condition.
+    pub fn and(self: Arc<Self>, condition: Condition) -> Self {
+        Self { first: Some(self), ..Self::new(condition, false) }
     }
 
     /// Those of the positions that it lets through.
@@ -164,6 +171,13 @@ impl Permit {
         part: &Arc<Part>,
         positions: RoaringBitmap,
     ) -> Result<RoaringBitmap> {
+        match &self.first {
+            None => self.narrow_alone(files, part, positions).await,
+            Some(first) => self.condition.passing(files, part, first.narrow_alone(files, part, positions).await?).await,
+        }
+    }
+
+    async fn narrow_alone(&self, files: &Files, part: &Arc<Part>, positions: RoaringBitmap) -> Result<RoaringBitmap> {
         let Some(key) = part.cache_key(format_args!("permit{}@{}", self.digest, part.written().1.0)) else {
             return self.condition.passing(files, part, positions).await;
         };

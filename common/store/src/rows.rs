@@ -23,7 +23,7 @@ thread_local! {
 }
 
 /// Every column may hold NULL, so that a change of constraints needs no new layout.
-pub(crate) fn stored_schema<'a>(fields: impl IntoIterator<Item = &'a Field> + Clone) -> SchemaRef {
+pub fn stored_schema<'a>(fields: impl IntoIterator<Item = &'a Field> + Clone) -> SchemaRef {
     let is_same = |(a, b): (&Field, &Field)| (a.id, &a.ty, &a.name) == (b.id, &b.ty, &b.name);
     let stored = |field: &Field| {
         let mut column = field.ty.arrow_field(&field.name, true);

@@ -10,7 +10,7 @@ use quire_index::vector::{self, Method, Metric, Precision};
 use quire_index::{Best, Hit};
 use quire_model::threads::blocking;
 use quire_model::{Field, Result};
-use quire_proto::File;
+use quire_proto::{File, SideFiles};
 use roaring::RoaringBitmap;
 
 use crate::files::READS_AT_ONCE;
@@ -58,9 +58,14 @@ pub struct Neighbours {
 }
 
 impl Allowed {
+    fn side(&self, searched: &Searched) -> Option<&SideFiles> {
+        let built = self.part.side(searched.side.as_ref()?, &self.table.files);
+        built.filter(|built| built.since < Some(self.window.system.to.0))
+    }
+
     /// Cuts it so that each piece has one file of the index, or else is of a fair size.
     pub fn pieces(self, searched: &Searched) -> Vec<Self> {
-        let built = searched.side.as_ref().and_then(|side| self.part.side(side, &self.table.files));
+        let built = self.side(searched);
         let rows_each =
             built.map_or(if self.part.segment().is_some() { PIECE_ROWS } else { u32::MAX }, |built| built.rows_each);
         let mut pieces = match self.part.row_count {
@@ -77,7 +82,7 @@ impl Allowed {
         searched: &'a Searched,
         positions: RoaringBitmap,
     ) -> Result<BoxStream<'a, Result<ArrayRef>>> {
-        let batches = self.part.read(&self.table.files, searched.inputs.clone(), positions).await?;
+        let batches = self.table.versions(&self.part, searched.inputs.clone(), positions, self.window).await?;
         Ok(batches.map(|batch| (searched.values)(batch?)).boxed())
     }
 
@@ -120,7 +125,7 @@ impl Allowed {
         precision: Precision,
     ) -> Result<Neighbours> {
         let (files, first) = (&self.table.files, self.positions.min().unwrap_or(0));
-        if let Some(built) = searched.side.as_ref().and_then(|side| self.part.side(side, files))
+        if let Some(built) = self.side(searched)
             && let Some(file) = built.files.get((first / built.rows_each) as usize)
         {
             let found = self.nearest_in(file, first - first % built.rows_each, metric, query, wanted, precision).await;

@@ -199,10 +199,12 @@ impl OpenSegment {
         }
         let writer = ArrowWriter::try_new(Vec::new(), schema.clone(), Some(properties.build()));
         let (file, columns) = writer.and_then(ArrowWriter::into_serialized_writer).map_err(failure)?;
-        // Rows that are older than a field of an index get no file for it.
-        let stored = unique_sets.iter().filter(|set| set.iter().all(|id| ids.contains(id)));
+        // Rows that are older than a field of an index get no file for it. Those older than the key have no key.
+        let is_stored = |set: &Vec<FieldId>| set.iter().all(|id| ids.contains(id));
+        let mut sets = unique_sets.iter().cloned();
+        let key = sets.next().filter(is_stored).unwrap_or_default();
         Ok(Self {
-            keys: stored.map(|set| (set.clone(), Keys::default())).collect(),
+            keys: [key].into_iter().chain(sets.filter(is_stored)).map(|set| (set, Keys::default())).collect(),
             schema,
             ids,
             file,

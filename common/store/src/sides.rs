@@ -11,17 +11,19 @@ use quire_index::text::{self, Analyzer};
 use quire_index::value_index;
 use quire_index::vector::{self, Metric};
 use quire_model::threads::{CORES, blocking};
-use quire_model::{Field, FieldId, Result, Table, Type};
+use quire_model::{Field, FieldId, Result, Table, Type, Window};
 use quire_proto::{File, Index, Segment, SideFiles};
 use tokio_util::sync::CancellationToken;
 
-use crate::{Files, Part, Sizes, Staging, bitmaps};
+use crate::{Files, Part, Sizes, Staging, TableReader, bitmaps};
 
 #[derive(Clone)]
 pub enum Side {
     Values(Field),
     Text(Field, Arc<Analyzer>),
     Vectors(Field, Metric),
+    /// `src` and `dst`, and whether they are keys of different tables.
+    Graph(Arc<[Field]>, bool),
 }
 
 impl Side {
@@ -37,12 +39,21 @@ impl Side {
         table.fields_with(&FieldId::all(&index.fields)).filter(|_| !index.unique).map(side).collect()
     }
 
+    /// `None` if it is no edge table.
+    pub fn of_edges(table: &Table) -> Result<Option<Self>> {
+        table.edge.map(|edge| Ok(Self::Graph(table.ends()?.into(), edge.from != edge.to))).transpose()
+    }
+
     /// Tells it from every side file with other contents.
     pub fn name(&self) -> String {
         match self {
             Self::Values(field) => format!("values {}", field.id),
             Self::Text(field, analyzer) => format!("text {} {}", field.id, analyzer.fingerprint),
-            Self::Vectors(field, metric) => format!("vectors {} {}", field.id, metric.word()),
+            Self::Vectors(field, metric) => {
+                let of = field.embedding.as_ref().map(|embedding| format!(" of {}", embedding.table));
+                format!("vectors {} {}{}", field.id, metric.word(), of.unwrap_or_default())
+            }
+            Self::Graph(ends, has_two_sides) => format!("graph {} {} {has_two_sides}", ends[0].id, ends[1].id),
         }
     }
 
@@ -51,9 +62,25 @@ impl Side {
         segment.sides.get(&self.name()).filter(|side| !side.files.iter().any(|file| files.is_damaged(file)))
     }
 
-    async fn build(&self, part: &Arc<Part>, rows: Range<u32>, files: &Files) -> Result<Bytes> {
-        let (Self::Values(field) | Self::Text(field, _) | Self::Vectors(field, _)) = self;
-        let batches = part.read(files, [field.clone()].into(), bitmaps::positions(rows)).await?;
+    /// `None` if it cannot be built yet. Otherwise what [`SideFiles::since`] is to be.
+    fn ready(&self, part: &Part, table: &TableReader) -> Option<Option<i64>> {
+        match self {
+            Self::Vectors(field, _) if field.embedding.is_some() => {
+                table.embedded_by(field, part).map(|time| Some(time.0))
+            }
+            _ => Some(None),
+        }
+    }
+
+    async fn build(&self, part: &Arc<Part>, rows: Range<u32>, table: &TableReader) -> Result<Bytes> {
+        let field = match self {
+            Self::Values(field) | Self::Text(field, _) | Self::Vectors(field, _) => field,
+            Self::Graph(ends, has_two_sides) => {
+                let graph = part.graph_of_rows(&table.files, ends, *has_two_sides).await?;
+                return blocking(|| graph.encode()).await;
+            }
+        };
+        let batches = table.versions(part, [field.clone()].into(), bitmaps::positions(rows), Window::ALL).await?;
         let mut columns = batches.map_ok(|batch| batch.column(0).clone());
         match (self, &field.ty) {
             (Self::Text(_, analyzer), _) => {
@@ -110,29 +137,38 @@ impl Part {
     }
 }
 
-pub(crate) fn are_current(segment: &Segment, sides: &[Side], files: &Files) -> bool {
-    segment.sides.len() == sides.len() && sides.iter().all(|side| side.of(segment, files).is_some())
+pub(crate) fn are_current(part: &Part, sides: &[Side], table: &TableReader) -> bool {
+    let mut built = part.segment().into_iter().flat_map(|segment| segment.sides.keys());
+    built.all(|name| sides.iter().any(|side| side.name() == *name))
+        && sides.iter().all(|side| part.side(side, &table.files).is_some() || side.ready(part, table).is_none())
 }
 
-/// Gives the segment these sides, which are distinct, and no other.
-pub(crate) async fn index(segment: &mut Segment, sides: &[Side], sizes: Sizes, staging: &mut Staging) -> Result<()> {
+/// Gives a segment of the table these sides, which are distinct, and no other. One that is not ready is left out.
+pub(crate) async fn index(
+    segment: &mut Segment,
+    sides: &[Side],
+    table: &TableReader,
+    sizes: Sizes,
+    staging: &mut Staging,
+) -> Result<()> {
     let (part, rows) = (Arc::new(Part::of_segment(segment, &staging.files.pins)?), segment.row_count);
     segment.sides.retain(|name, _| sides.iter().any(|side| side.name() == *name));
     for side in sides {
-        if part.side(side, &staging.files).is_some() {
+        let Some(since) = side.ready(&part, table).filter(|_| part.side(side, &staging.files).is_none()) else {
             continue;
-        }
+        };
         let (ending, pieces) = match side {
             Side::Values(_) => ("values", 1),
             Side::Text(..) => ("text", 1),
+            Side::Graph(..) => ("graph", 1),
             Side::Vectors(field, _) => (
                 "vectors",
                 (rows as usize * vector::bytes_to_build(field.ty.least_bytes() / 4)).div_ceil(sizes.graph_bytes),
             ),
         };
-        let mut built = SideFiles { files: Vec::new(), rows_each: rows.div_ceil(pieces as u32) };
+        let mut built = SideFiles { files: Vec::new(), rows_each: rows.div_ceil(pieces as u32), since };
         for first in (0..rows).step_by(built.rows_each as usize) {
-            let contents = side.build(&part, first..rows.min(first + built.rows_each), &staging.files).await?;
+            let contents = side.build(&part, first..rows.min(first + built.rows_each), table).await?;
             built.files.push(staging.put(ending, contents).await?);
         }
         segment.sides.insert(side.name(), built);

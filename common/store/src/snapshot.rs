@@ -9,7 +9,7 @@ use futures::TryStreamExt;
 use quire_index::Keys;
 use quire_model::internal::COMMITS;
 use quire_model::{CommitId, Epoch, Result, SystemField, TableId, Timestamp, VersionId, Window, error, ipc};
-use quire_proto::{Change, Closures, Commit, Manifest, Stamp};
+use quire_proto::{Change, Closures, Commit, Manifest, Progress, Stamp};
 
 use crate::closures::{ClosureList, Gathering};
 use crate::commit_log::{CommitLog, Record};
@@ -23,6 +23,8 @@ const JOINED: usize = 16;
 const SMALL_ROWS: usize = 4096;
 const SMALL_BYTES: usize = 1 << 20;
 
+pub(crate) type Tables = Arc<HashMap<TableId, Arc<TableSnapshot>>>;
+
 #[derive(Clone, Default)]
 pub struct Snapshot {
     pub epoch: Epoch,
@@ -35,7 +37,7 @@ pub struct Snapshot {
     pub settled: Timestamp,
     pub manifest: Arc<Manifest>,
     _manifest_pin: Option<Arc<Pin>>,
-    tables: Arc<HashMap<TableId, Arc<TableSnapshot>>>,
+    tables: Tables,
     commits: CommitLog,
     /// Whether a transaction has laid its own writes over it.
     has_pending: bool,
@@ -52,6 +54,8 @@ pub struct TableSnapshot {
     pub last_commit: CommitId,
     /// For a topic.
     pub last_offset: u64,
+    /// For a derived table.
+    pub progress: Option<Progress>,
 }
 
 impl Snapshot {
@@ -65,7 +69,9 @@ impl Snapshot {
             let table = next.table_mut(*id);
             let flushed = files.segments.iter().map(|segment| Part::of_segment(segment, pins).map(Arc::new));
             table.flushed = flushed.collect::<Result<_>>()?;
-            table.last_commit = table.last_commit.max(CommitId(files.last_commit));
+            if table.last_commit.0 <= files.last_commit {
+                (table.last_commit, table.progress) = (CommitId(files.last_commit), files.progress);
+            }
             table.note_offset(&files.serials);
             table.closure_files = files
                 .closures
@@ -137,31 +143,21 @@ impl Snapshot {
     }
 
     pub async fn open(&self, id: TableId, files: &Files) -> Result<TableReader> {
-        let table = self.table(id);
-        let parts = if id == COMMITS.id && self.commits.len > 0 {
+        let mut reader = self.table(id).open(&self.tables, files).await?;
+        if id == COMMITS.id && self.commits.len > 0 {
             let (rows, versions) = self.commits.rows()?;
-            table.parts().cloned().chain([Arc::new(Part::in_memory(rows, COMMITS.key.clone(), versions)?)]).collect()
-        } else if table.tail.is_empty() {
-            table.flushed.clone()
-        } else {
-            table.parts().cloned().collect()
-        };
-        let closures =
-            table.flushed_closures(files).await?.into_iter().chain(table.tail_closures.iter().cloned()).collect();
-        Ok(TableReader {
-            files: files.clone(),
-            parts,
-            closures,
-            pending: self.has_pending.then(|| self.present()),
-            permit: None,
-        })
+            let latest = Arc::new(Part::in_memory(rows, COMMITS.key.clone(), versions)?);
+            reader.parts = reader.parts.iter().cloned().chain([latest]).collect();
+        }
+        Ok(TableReader { pending: self.has_pending.then(|| self.present()), ..reader })
     }
 
     /// The table as the manifest has it, with none of the tail.
     pub(crate) async fn open_flushed(&self, id: TableId, files: &Files) -> Result<TableReader> {
         let table = self.table(id);
-        let closures = table.flushed_closures(files).await?.into();
-        Ok(TableReader { files: files.clone(), parts: table.flushed.clone(), closures, pending: None, permit: None })
+        let (parts, closures, siblings) =
+            (table.flushed.clone(), table.flushed_closures(files).await?.into(), self.tables.clone());
+        Ok(TableReader { files: files.clone(), parts, closures, pending: None, permit: None, siblings: Some(siblings) })
     }
 
     /// `None` if the branch has no such commit.
@@ -179,9 +175,17 @@ impl Snapshot {
 }
 
 impl TableSnapshot {
+    pub(crate) async fn open(&self, siblings: &Tables, files: &Files) -> Result<TableReader> {
+        let parts = if self.tail.is_empty() { self.flushed.clone() } else { self.parts().cloned().collect() };
+        let closures = self.flushed_closures(files).await?.into_iter().chain(self.tail_closures.iter().cloned());
+        let (files, siblings) = (files.clone(), Some(siblings.clone()));
+        Ok(TableReader { files, parts, closures: closures.collect(), pending: None, permit: None, siblings })
+    }
+
     fn apply(&mut self, change: &Change, stamp: &Arc<Stamp>, pins: &Pins) -> Result<()> {
         self.last_commit = self.last_commit.max(CommitId(stamp.commit));
         self.note_offset(&change.serials);
+        self.progress = change.progress.or(self.progress);
         self.tail.extend(Part::of_change(change, stamp, pins)?.into_iter().map(Arc::new));
         let is_small = |part: &Part| {
             (part.row_count as usize) < SMALL_ROWS

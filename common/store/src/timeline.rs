@@ -27,6 +27,10 @@ impl Timeline {
         self.0[self.0.partition_point(|(end, _)| *end <= position)].1
     }
 
+    pub fn periods(&self) -> impl Iterator<Item = Period> {
+        self.0.iter().map(|(_, written)| written.period)
+    }
+
     pub fn positions(&self, keeps: impl Fn(Written) -> bool) -> RoaringBitmap {
         let (mut positions, mut start) = (RoaringBitmap::new(), 0);
         for runs in self.0.chunk_by(|a, b| keeps(a.1) == keeps(b.1)) {
@@ -77,6 +81,11 @@ impl Part {
     pub fn first_end(&self) -> Timestamp {
         let stamped = self.stamp.as_ref().and_then(|stamp| stamp.valid_to);
         Timestamp::end(self.bounds.earliest_end.into_iter().chain(stamped).min())
+    }
+
+    /// Of the versions whose own periods end, the last end.
+    pub(crate) fn last_end(&self) -> Option<Timestamp> {
+        self.bounds.latest_end.max(self.stamp.as_ref().and_then(|stamp| stamp.valid_to)).map(Timestamp)
     }
 
     /// Versions written after this are hidden.

@@ -1,5 +1,6 @@
 //! Translates between the positions of a part and the ids of its versions, which rise together.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -44,7 +45,21 @@ impl Versions {
     }
 
     pub fn at_all(&self, positions: &RoaringBitmap) -> RoaringTreemap {
-        positions.iter().map(|position| self.at(position)).collect()
+        let mut ids = RoaringTreemap::new();
+        for Range { mut start, end } in bitmaps::runs(positions) {
+            while start < end {
+                let next = self.runs.partition_point(|(_, first)| u64::from(*first) <= start);
+                let past = self.runs.get(next).map_or(end, |(_, first)| end.min((*first).into()));
+                let first = self.at(start as u32);
+                // A range costs far more to add than one id does.
+                match past - start {
+                    ..8 => (first..first + past - start).for_each(|id| _ = ids.try_push(id)),
+                    count => _ = ids.insert_range(first..first + count),
+                }
+                start = past;
+            }
+        }
+        ids
     }
 
     /// The positions of those of the ids that are here.

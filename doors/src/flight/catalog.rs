@@ -125,8 +125,11 @@ impl Calls<'_> {
             .iter()
             .find(|index| index.primary)
             .map_or(table.key.clone(), |added| FieldId::all(&added.fields));
-        let names: Vec<_> =
-            table.fields_with(&key).filter(|field| !field.is_generated_key()).map(|field| &field.name).collect();
+        let names: Vec<_> = table
+            .fields_with(&key)
+            .filter(|field| !field.is_generated_key() && !field.is_inner())
+            .map(|field| &field.name)
+            .collect();
         let each = |value: &str| Arc::new(StringArray::from(vec![value; names.len()])) as ArrayRef;
         Ok(RecordBatch::try_from_iter_with_nullable([
             ("catalog_name", each(&location.database), true),

@@ -2,6 +2,8 @@
 
 mod analyzer;
 mod branch;
+mod derived;
+mod model;
 mod principals;
 mod rules;
 mod streams;
@@ -17,15 +19,16 @@ use quire_proto::entry::Kind;
 use quire_proto::{Empty, Entry, Right};
 use quire_store::Staging;
 
+pub use self::model::{Tried, try_model};
 use crate::Scope;
-use crate::syntax::{Alteration, Definition, Governing};
+use crate::syntax::{Alteration, Definition, Derived, Deriving, Governing};
 
 /// What to take out of the catalog, and then to put in. Both are empty if there is nothing to do.
 #[derive(Default)]
 pub struct Proposal {
     pub drop: Vec<Entry>,
     pub put: Vec<Entry>,
-    /// Keeps the files that a new branch refers to, until it is defined.
+    /// Keeps the files that a new branch or model refers to, until it is defined.
     pub files: Option<Staging>,
 }
 
@@ -62,14 +65,18 @@ pub fn authorize(scope: &Scope, definition: &Definition) -> Result<()> {
         {
             Ok(())
         }
+        // It names a folder or a host for the server to read.
+        Definition::Derive(Deriving { what: Derived::Model(_), .. }) => scope.require_root("DEFINE MODEL"),
         _ if is_of_cluster(definition) => scope.require_root("a change to users, roles, databases or namespaces"),
         _ => scope.require_admin("a definition or a grant"),
     }
 }
 
-pub async fn propose(scope: &Scope, definition: &Definition) -> Result<Proposal> {
+/// `tried` is what [`try_model`] gave for it.
+pub async fn propose(scope: &Scope, definition: &Definition, tried: Option<&Tried>) -> Result<Proposal> {
     authorize(scope, definition)?;
-    let proposal = change_for(scope, definition).await?;
+    let mut proposal = change_for(scope, definition, tried).await?;
+    proposal.put.extend(view::refitted(scope, &proposal.put)?);
     for entry in proposal.put.iter().filter(|entry| matches!(entry.kind, Some(Kind::Table(_) | Kind::View(_)))) {
         scope.notes.named(&entry.name);
     }
@@ -110,11 +117,13 @@ async fn govern(scope: &Scope, change: &Governing) -> Result<Proposal> {
     }
 }
 
-async fn change_for(scope: &Scope, definition: &Definition) -> Result<Proposal> {
+async fn change_for(scope: &Scope, definition: &Definition, tried: Option<&Tried>) -> Result<Proposal> {
     let catalog = &scope.catalog;
     match definition {
         Definition::Govern(change) => govern(scope, change).await,
         Definition::Stream(change) => streams::change(scope, change),
+        Definition::Derive(new) => derived::define(scope, new, tried).await,
+        Definition::DropModel { name, if_exists } => model::drop(scope, name, *if_exists),
         Definition::Analyzer { name, filters, if_not_exists } => analyzer::define(scope, name, filters, *if_not_exists),
         Definition::DropAnalyzer { name, if_exists } => analyzer::drop(scope, name, *if_exists),
         Definition::Container { level, name, if_not_exists } => {
@@ -155,13 +164,15 @@ async fn change_for(scope: &Scope, definition: &Definition) -> Result<Proposal> 
             Err(taken) if taken.code == Code::Exists => unless(*if_not_exists, taken),
             free => free.and(new_table(scope, &table::create(scope, name, *is_collection, parts).await?, false)),
         },
-        Definition::View { name, columns, query, if_exists } => view::define(scope, name, columns, query, *if_exists),
+        Definition::View { name, columns, query, is_materialized, if_exists } => {
+            view::define(scope, name, columns, query, *is_materialized, *if_exists)
+        }
         Definition::DropRelations { names, kind, if_exists, cascade } => {
             let (branch, mut dropped) = (scope.branch()?.id, Vec::new());
             for name in names.iter().filter(|name| !*if_exists || catalog.find(branch, name).is_some()) {
                 let relation = scope.relation(name)?;
                 let [is, meant] = [relation.kind(), kind].map(|kind| kind.replace("collection", "table"));
-                if is != meant {
+                if is != meant && (is.as_str(), meant.as_str()) != ("edge", "table") {
                     refuse!(WrongKind, "{} is a {is}; use DROP {}", shown(name), is.to_uppercase());
                 }
                 dropped.push(relation.id());
@@ -192,7 +203,9 @@ pub fn new_table(scope: &Scope, table: &Table, replaces: bool) -> Result<Proposa
     let branch = scope.branch()?.id;
     scope.require_admin("a new table")?;
     let drop = match scope.catalog.table(branch, &table.name) {
-        Ok(old) if replaces && old.topic.is_none() => with_dependants(scope, vec![old.id], false)?,
+        Ok(old) if replaces && old.topic.is_none() && old.rests_on().is_empty() => {
+            with_dependants(scope, vec![old.id], false)?
+        }
         _ => free_name(scope, &table.name).map(|()| Vec::new())?,
     };
     let put = vec![catalog::entry(branch.0, scope.catalog.next_id, &table.name, Kind::Table(table.stored()))];
@@ -202,7 +215,9 @@ pub fn new_table(scope: &Scope, table: &Table, replaces: bool) -> Result<Proposa
 
 /// The entries to drop for these relations to go.
 fn with_dependants(scope: &Scope, dropped: Vec<TableId>, cascade: bool) -> Result<Vec<Entry>> {
-    Ok([streams::resting_on(scope, &dropped, cascade)?, view::with_readers(scope, dropped, cascade)?].concat())
+    let dropped = view::with_readers(scope, dropped, cascade)?;
+    let entries = dropped.iter().map(|id| entry_of(scope, *id)).collect::<Result<_>>()?;
+    Ok([streams::resting_on(scope, &dropped, cascade)?, entries].concat())
 }
 
 async fn alter(scope: &Scope, old: &Arc<Table>, alterations: &[Alteration]) -> Result<Proposal> {
@@ -210,6 +225,7 @@ async fn alter(scope: &Scope, old: &Arc<Table>, alterations: &[Alteration]) -> R
     if table == **old {
         return Ok(Proposal::default());
     }
+    derived::check_uses(scope, &table)?;
     if table.name != old.name {
         free_name(scope, &table.name)?;
     }

@@ -89,11 +89,13 @@ async fn bound(scope: &Scope, table: &Table, new: &NewRule) -> Result<quire_prot
             Type::Bool
         }
         RuleKind::Mask { field } => {
-            if Field::is_hidden(field) || table.field(field)?.is_offset() || table.key.contains(&table.field(field)?.id)
-            {
+            let is_fixed = |field: &Field| {
+                field.is_offset() || field.is_inner() || table.is_end(field) || table.key.contains(&field.id)
+            };
+            if Field::is_hidden(field) || is_fixed(table.field(field)?) {
                 refuse!(
                     BadDefinition,
-                    "{} is part of the key or is a system field, and cannot be masked",
+                    "{} is part of the key, an end of an edge or a system field, and cannot be masked",
                     shown(field)
                 );
             }
@@ -104,6 +106,7 @@ async fn bound(scope: &Scope, table: &Table, new: &NewRule) -> Result<quire_prot
     let main = scope.main().await?;
     let system = SystemField::ALL.into_iter().filter(|field| *field != SystemField::Version).map(SystemField::field);
     let mut target = table.clone();
+    target.fields.retain(|field| !field.is_inner());
     target.fields.extend(system);
     {
         let planning = rule_scope(scope, main.clone(), Arc::default());
@@ -117,6 +120,17 @@ async fn bound(scope: &Scope, table: &Table, new: &NewRule) -> Result<quire_prot
         let named = fields_named(
             &LogicalPlanBuilder::from(rows).project([expr]).and_then(LogicalPlanBuilder::build).refused()?,
         )?;
+        let others = scope.catalog.tables(main.id).filter(|read| planner.reached.borrow().contains(&read.id));
+        let others = others.flat_map(|read| &read.fields).filter(|field| named.contains(&field.name));
+        let mut read =
+            target.fields.iter().filter(|field| own.contains(&field.name) && field.id.0 != rule.field).chain(others);
+        if let Some(field) = read.find(|field| field.embedding.is_some()) {
+            refuse!(
+                NotSupported,
+                "a rule judges a version as it was written, so it cannot read the embedded field {}",
+                shown(&field.name)
+            );
+        }
         target.key.clear();
         rule.table = Some(copy(main.id, &target, |field| own.contains(&field.name) || field.id.0 == rule.field));
         let reached = planner.reached.take();

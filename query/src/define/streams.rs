@@ -93,6 +93,7 @@ fn consumer(scope: &Scope, new: &NewConsumer) -> Result<Proposal> {
     if table.topic.is_some() {
         refuse!(WrongKind, "{} is a topic, which has no key for a consumer to upsert by", shown(&table.name));
     }
+    crate::write::check_own_rows(table)?;
     if catalog.all_consumers().count() >= MAX_CONSUMERS {
         refuse!(Limit, "a cluster has at most {MAX_CONSUMERS} consumers");
     }

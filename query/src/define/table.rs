@@ -11,11 +11,12 @@ use quire_model::convert::{Written, convert, json};
 use quire_model::names::{self, shown, suggestion};
 use quire_model::{Error, Field, FieldId, Period, Result, Table, TableId, Timestamp, Type, Window, error, ipc, refuse};
 use quire_proto::entry::Kind;
-use quire_proto::{Check, Entry, Index};
+use quire_proto::{Check, Embedding, Entry, Index};
 use quire_store::{TableReader, check_unique, key_text};
 
+use super::derived;
 use crate::Scope;
-use crate::syntax::{Alteration, IndexKind, identifier, name_of, stored_expression, text_to_store};
+use crate::syntax::{Alteration, IfExists, IndexKind, identifier, name_of, stored_expression, text_to_store};
 use crate::write::{check_formula, default_formula};
 
 const DOC: &str = "doc";
@@ -59,7 +60,8 @@ pub(super) async fn alter(scope: &Scope, table: &Table, alterations: &[Alteratio
         present: scope.branch()?.snapshot.present(),
         table: table.clone(),
     };
-    if alterations.iter().any(|alteration| matches!(alteration, Alteration::AddField { .. })) {
+    if alterations.iter().any(|alteration| matches!(alteration, Alteration::AddField { .. } | Alteration::Embed { .. }))
+    {
         let rules =
             scope.catalog.rules(table.id).into_iter().flat_map(|rules| rules.all().map(|(_, rule)| &rule.table));
         let copies = scope.catalog.on_branches(table.id).map(|(_, copy)| copy);
@@ -88,7 +90,9 @@ struct Editor<'a> {
 
 impl Editor<'_> {
     async fn apply(&mut self, alteration: &Alteration) -> Result<()> {
+        self.check_alterable(alteration)?;
         match alteration {
+            Alteration::Embed { name, source, model, if_exists } => self.embed(name, source, model, *if_exists)?,
             Alteration::DropField { .. }
             | Alteration::RenameField { .. }
             | Alteration::AddIndex { kind: IndexKind::Primary, .. }
@@ -140,13 +144,67 @@ impl Editor<'_> {
         Ok(())
     }
 
+    /// What the indexer fills takes no constraint, and what a graph is made of stays.
+    fn check_alterable(&self, alteration: &Alteration) -> Result<()> {
+        use Alteration::{AddIndex, DropConstraint, DropField, Rename, RenameField, SetDefault, SetNotNull};
+        let is_constraint = matches!(alteration, AddIndex { kind: IndexKind::Unique | IndexKind::Primary, .. });
+        let is = |name: &String, test: &dyn Fn(&Field) -> bool| self.table.find(name).is_some_and(test);
+        match alteration {
+            AddIndex { fields, .. } if fields.iter().any(|name| is(name, &Field::is_inner)) => {
+                refuse!(UnknownField, "there is no such field")
+            }
+            AddIndex { .. } | DropConstraint { .. } | Rename(_) if !is_constraint => {}
+            _ if self.table.derivation.is_some() => {
+                refuse!(
+                    WrongKind,
+                    "{} is derived: it takes a new name and indexes, and no other change",
+                    shown(&self.table.name)
+                )
+            }
+            DropField { name, .. } | RenameField { from: name, .. } | SetNotNull { field: name, not_null: false }
+                if is(name, &|field| self.table.is_end(field)) =>
+            {
+                refuse!(DependedOn, "field {} is an end of the edge, and stays as it is", shown(name))
+            }
+            SetNotNull { field, not_null: true } | SetDefault { field, .. } => {
+                self.check_stored(&[self.table.field(field).map_or(FieldId(0), |field| field.id)])?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn embed(&mut self, name: &str, source: &str, model: &str, if_exists: IfExists) -> Result<()> {
+        let (catalog, old) = (&self.scope.catalog, self.table.fields.iter().position(|field| field.name == name));
+        if old.is_some() && if_exists == IfExists::Skip {
+            return Ok(());
+        }
+        derived::check_source(&self.table)?;
+        let (texts, model) =
+            (derived::texts(&self.table, &[source.into()], true)?, catalog.model(self.scope.database, model)?);
+        let embedding = Some(Embedding { texts: Some(texts), model: model.id, table: catalog.next_id }.into());
+        let field = Field { embedding, ..Field::new(FieldId(0), name, Type::vector(model.stored.dimensions.into())?) };
+        match old.map(|place| &mut self.table.fields[place]).filter(|old| old.embedding.is_some()) {
+            Some(old) if if_exists == IfExists::Replace => *old = Field { id: old.id, ..field },
+            _ => drop(self.table.add_field(field)?),
+        }
+        Ok(())
+    }
+
     fn fixed(&self) -> Error {
         error!(WrongKind, "{} is a topic, whose fields are always _offset, key and payload", shown(&self.table.name))
     }
 
-    fn check_not_offset(&self, ids: &[FieldId]) -> Result<()> {
+    fn check_stored(&self, ids: &[FieldId]) -> Result<()> {
         if self.table.fields_with(ids).any(Field::is_offset) {
             refuse!(NotSupported, "the commit assigns _offset, so it takes no check, and it needs no index");
+        }
+        if let Some(field) = self.table.fields_with(ids).find(|field| field.embedding.is_some()) {
+            refuse!(
+                NotSupported,
+                "field {} is embedded after its commit, so it takes no constraint or default",
+                shown(&field.name)
+            );
         }
         Ok(())
     }
@@ -325,7 +383,7 @@ impl Editor<'_> {
 
     async fn add_check(&mut self, name: Option<&str>, condition: &str) -> Result<()> {
         let ids = check_formula(self.scope, &self.table.fields, condition)?.1;
-        self.check_not_offset(&ids)?;
+        self.check_stored(&ids)?;
         let fields: Vec<_> = self.table.fields_with(&ids).cloned().collect();
         let (name, formula) =
             (self.constraint_name(name, &fields, "check")?, check_formula(self.scope, &fields, condition)?.0);
@@ -361,7 +419,9 @@ impl Editor<'_> {
             }
             _ => (self.table.ordered_fields(names)?, ""),
         };
-        self.check_not_offset(&ids)?;
+        if !matches!(kind, IndexKind::Vector(_)) {
+            self.check_stored(&ids)?;
+        }
         let (primary, unique) = (kind == IndexKind::Primary, matches!(kind, IndexKind::Primary | IndexKind::Unique));
         if primary {
             let has_declared_key = !self.table.fields_with(&self.table.key).any(Field::is_generated_key);

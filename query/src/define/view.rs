@@ -1,30 +1,34 @@
 //! Views, and what they keep others from changing. A view is its query's text, so it finds its tables by name.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use quire_model::catalog::{self, Relation, View};
+use quire_model::catalog::{self, Catalog, Relation, View};
 use quire_model::names::{quoted, shown};
-use quire_model::{Result, TableId, error, refuse};
+use quire_model::{BranchId, Error, Result, TableId, error, refuse};
 use quire_proto::Entry;
 use quire_proto::entry::Kind;
 
-use super::{Proposal, entry_of, free_name};
-use crate::Scope;
+use super::derived::succeeding;
+use super::{Proposal, free_name};
+use crate::derive::table_of_view;
 use crate::output::shown_name;
 use crate::plan::Planner;
 use crate::syntax::{IfExists, stored_query};
+use crate::{Branch, Scope};
 
 pub(super) fn define(
     scope: &Scope,
     name: &str,
     names: &[String],
     query: &str,
+    is_materialized: bool,
     if_exists: IfExists,
 ) -> Result<Proposal> {
     let branch = scope.branch()?.id;
     let id = match (scope.catalog.find(branch, name), if_exists) {
         (Some(_), IfExists::Skip) => return Ok(Proposal::default()),
-        (Some(Relation::View(old)), IfExists::Replace) => old.id,
+        (Some(Relation::View(old)), IfExists::Replace) if old.stored.table.is_some() == is_materialized => old.id,
         _ => free_name(scope, name).map(|()| TableId(scope.catalog.next_id))?,
     };
     let mut text = query.to_owned();
@@ -32,60 +36,107 @@ pub(super) fn define(
         let names: Vec<_> = names.iter().map(|name| quoted(name)).collect();
         text = format!("SELECT * FROM ({text}) AS {} ({})", quoted(name), names.join(", "));
     }
-    let planner = Planner::new(scope);
+    let planner = Planner::of_definitions(scope);
     let plan = planner.query(stored_query(&text)?)?;
     let columns: Vec<_> = plan.schema().fields().iter().map(|field| shown_name(field.name()).to_owned()).collect();
     if let Some((_, twice)) = columns.iter().enumerate().find(|(place, column)| columns[..*place].contains(column)) {
         refuse!(DuplicateField, "the view has two fields called {}; give one an alias", shown(twice));
     }
-    let stored =
-        quire_proto::View { query: text, columns, reads: planner.named.take().into_iter().map(|id| id.0).collect() };
-    let put = vec![catalog::entry(branch.0, id.0, name, Kind::View(stored.clone()))];
-    check_readers(scope, name, name, Relation::View(Arc::new(View { id, name: name.into(), stored })))?;
-    Ok(Proposal::of(Vec::new(), put))
+    let reads = planner.named.take().into_iter().map(|id| id.0).collect();
+    let mut view =
+        View { id, name: name.into(), stored: quire_proto::View { query: text, columns, reads, table: None } };
+    check_readers(scope, name, name, Relation::View(Arc::new(view.clone())))?;
+    if is_materialized {
+        let table = table_of_view(scope, &view)?;
+        let old = scope.catalog.table_with(branch, id);
+        view.stored.table = Some(old.into_iter().fold(table, |new, old| succeeding(scope, old, new)).stored());
+    }
+    Ok(Proposal::of(Vec::new(), vec![catalog::entry(branch.0, id.0, name, Kind::View(view.stored))]))
 }
 
-/// The views that read any of these relations, directly or through each other, and are not among them.
-fn readers(scope: &Scope, mut read: Vec<TableId>) -> Result<Vec<Arc<View>>> {
+/// The relations that rest on any of these, directly or through each other, and are not among them.
+fn readers(scope: &Scope, mut read: Vec<TableId>) -> Result<Vec<(&str, &Relation)>> {
     let (branch, mut found) = (scope.branch()?.id, Vec::new());
-    loop {
-        let mut views = scope
-            .catalog
-            .relations(branch)
-            .filter_map(|(_, relation)| if let Relation::View(view) = relation { Some(view) } else { None });
-        let next = views
-            .find(|view| !read.contains(&view.id) && view.stored.reads.iter().any(|id| read.contains(&TableId(*id))));
-        let Some(view) = next else { return Ok(found) };
-        read.push(view.id);
-        found.push(view.clone());
+    while let Some((name, next)) = scope.catalog.relations(branch).find(|(_, relation)| {
+        !read.contains(&relation.id()) && relation.reads().into_iter().any(|id| read.contains(&TableId(id)))
+    }) {
+        read.push(next.id());
+        found.push((name, next));
     }
+    Ok(found)
 }
 
-/// The entries to drop for these relations to go.
-pub(super) fn with_readers(scope: &Scope, dropped: Vec<TableId>, cascade: bool) -> Result<Vec<Entry>> {
+/// These relations, and those that go with them.
+pub(super) fn with_readers(scope: &Scope, dropped: Vec<TableId>, cascade: bool) -> Result<Vec<TableId>> {
     let readers = readers(scope, dropped.clone())?;
-    if let (Some(view), false) = (readers.first(), cascade) {
-        refuse!(DependedOn, "view {} reads what would be dropped; drop it first, or add CASCADE", shown(&view.name));
+    if let (Some((name, reader)), false) = (readers.first(), cascade) {
+        refuse!(
+            DependedOn,
+            "{} {} reads what would be dropped; drop it first, or add CASCADE",
+            reader.kind(),
+            shown(name)
+        );
     }
-    dropped.into_iter().chain(readers.iter().map(|view| view.id)).map(|id| entry_of(scope, id)).collect()
+    Ok(dropped.into_iter().chain(readers.iter().map(|(_, reader)| reader.id())).collect())
+}
+
+/// A change to what a materialized view reads can change the table that holds it. Returns those views as they are to be.
+pub(super) fn refitted(scope: &Scope, put: &[Entry]) -> Result<Vec<Entry>> {
+    let (branches, mut all) = (BTreeSet::from_iter(put.iter().map(|entry| BranchId(entry.parent))), Vec::new());
+    for id in branches.into_iter().filter(|id| scope.catalog.has_branch(*id)) {
+        // Only definitions are read, so any snapshot will do.
+        all.extend(refitted_on(&Scope { branch: Ok(Branch { id, ..scope.branch()?.clone() }), ..scope.clone() }, put)?);
+    }
+    Ok(all)
+}
+
+fn refitted_on(scope: &Scope, put: &[Entry]) -> Result<Vec<Entry>> {
+    let branch = scope.branch()?.id;
+    let changed = Vec::from_iter(put.iter().filter(|entry| entry.parent == branch.0).cloned());
+    let ids = Vec::from_iter(changed.iter().map(|entry| TableId(entry.id)));
+    let views = Vec::from_iter(readers(scope, ids)?.into_iter().filter_map(|(_, reader)| match reader {
+        Relation::View(view) => Some((view, scope.catalog.table_with(branch, view.id)?)),
+        Relation::Table(_) => None,
+    }));
+    if views.is_empty() {
+        return Ok(Vec::new());
+    }
+    let (changed, mut trial) =
+        (Catalog::new(&quire_proto::Catalog { entries: changed, ..Default::default() })?, scope.clone());
+    for (name, relation) in changed.relations(branch) {
+        let old_name =
+            scope.catalog.relations(branch).find(|(_, old)| old.id() == relation.id()).map_or(name, |(name, _)| name);
+        trial.catalog = trial.catalog.replacing(branch, old_name, name, relation.clone()).into();
+    }
+    let mut refitted = Vec::new();
+    for (view, old) in views {
+        let new = table_of_view(&trial, view).map_err(|cause| broken(view, cause))?;
+        let new = succeeding(scope, old, new);
+        if (&new.fields, new.derivation()) != (&old.fields, old.derivation()) {
+            let stored = quire_proto::View { table: Some(new.stored()), ..view.stored.clone() };
+            refitted.push(catalog::entry(branch.0, view.id.0, &view.name, Kind::View(stored)));
+        }
+    }
+    Ok(refitted)
+}
+
+fn broken(view: &View, cause: Error) -> Error {
+    error!(DependedOn, "view {} would stop working: {}", shown(&view.name), cause.message)
 }
 
 /// Refuses a new definition of a relation under which it, or a view that reads it, could not be planned.
 pub(super) fn check_readers(scope: &Scope, old_name: &str, name: &str, changed: Relation) -> Result<()> {
-    let readers = readers(scope, vec![changed.id()])?;
+    let readers = readers(scope, vec![changed.id()])?.into_iter();
+    let readers =
+        Vec::from_iter(readers.filter_map(|(_, one)| if let Relation::View(view) = one { Some(view) } else { None }));
     if readers.is_empty() && matches!(changed, Relation::Table(_)) {
         return Ok(());
     }
     let catalog = Arc::new(scope.catalog.replacing(scope.branch()?.id, old_name, name, changed.clone()));
     let trial = Scope { catalog, ..scope.clone() };
-    let planner = Planner::new(&trial);
+    let planner = Planner::of_definitions(&trial);
     if let Relation::View(view) = changed {
         planner.view(&view)?;
     }
-    readers.iter().try_for_each(|view| {
-        planner
-            .view(view)
-            .map(drop)
-            .map_err(|cause| error!(DependedOn, "view {} would stop working: {}", shown(&view.name), cause.message))
-    })
+    readers.iter().try_for_each(|view| planner.view(view).map(drop).map_err(|cause| broken(view, cause)))
 }

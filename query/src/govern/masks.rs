@@ -28,10 +28,19 @@ struct Mask {
 }
 
 impl Scope {
-    /// Whether the caller reads the field through a mask.
+    /// Whether the caller reads the field through a mask, or the text that it is embedded from.
     pub(crate) fn is_masked(&self, table: &Table, field: FieldId) -> bool {
+        self.has_mask(table, field.0) || self.has_masked_text(table, table.fields_with(&[field]).next())
+    }
+
+    fn has_mask(&self, table: &Table, field: u32) -> bool {
         let mut masks = self.catalog.rules(table.id).into_iter().flat_map(|rules| &rules.stored.masks);
-        !self.is_admin && masks.any(|mask| mask.field == field.0 && !self.access.is_among(&mask.roles))
+        !self.is_admin && masks.any(|mask| mask.field == field && !self.access.is_among(&mask.roles))
+    }
+
+    fn has_masked_text(&self, table: &Table, field: Option<&Field>) -> bool {
+        let texts = field.and_then(|field| field.embedding.as_ref()?.texts.as_ref());
+        texts.is_some_and(|texts| texts.fields.iter().any(|id| self.has_mask(table, *id)))
     }
 
     /// The field under a name that no mask covers, and that the statement's text cannot know.
@@ -60,6 +69,14 @@ impl Masks {
             masks.push(Mask { field, inputs, formula: formula.transpose()? });
         }
         Ok(Self(masks))
+    }
+
+    /// An embedding of a masked text reads as NULL.
+    pub(super) fn add_embedded(&mut self, scope: &Scope, table: &Table) {
+        let hidden = table.fields.iter().filter(|field| scope.has_masked_text(table, Some(field)));
+        // A mask has some input, and the key is at hand.
+        let inputs = || table.fields_with(&table.key).cloned().collect();
+        self.0.extend(hidden.map(|field| Mask { field: field.clone(), inputs: inputs(), formula: None }));
     }
 
     fn over<'a>(&'a self, fields: &'a [Field]) -> impl Iterator<Item = &'a Mask> {

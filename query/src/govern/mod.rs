@@ -3,6 +3,7 @@
 mod algebra;
 mod freshness;
 mod masks;
+mod origins;
 mod resolve;
 mod rights;
 
@@ -45,6 +46,8 @@ impl Scope {
         let mut key = Key::default();
         (self.catalog.version, self.database, table.id, commands, self.access.identity(), &self.settings.purpose)
             .hash(&mut key);
+        // Each branch has embedded fields of its own.
+        table.fields.iter().filter_map(|field| field.embedding.as_ref()).for_each(|its| its.table.hash(&mut key));
         if let Some((rules, main)) = rules.zip(main.as_ref()) {
             states(rules, main, &self.engine.files).await?.hash(&mut key);
         }
@@ -58,6 +61,7 @@ impl Scope {
         if let Some(rules) = rules {
             conditions.extend(Box::pin(policies(&mut resolver, rules, commands)).await?);
             masks = Box::pin(Masks::new(&mut resolver, rules)).await?;
+            masks.add_embedded(self, table);
         }
         let (condition, is_lasting) = (Condition::All(conditions), resolver.is_lasting());
         let bytes = 1024 + 128 * resolver.spent;

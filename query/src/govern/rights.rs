@@ -52,7 +52,12 @@ impl Scope {
         {
             refuse!(Denied, "table {} requires a purpose; start the statement with PURPOSE 'name'", shown(name));
         }
-        Ok(())
+        // Derived rows are read with the rights that their sources are.
+        let table = self.branch.as_ref().ok().and_then(|branch| self.catalog.table_with(branch.id, relation));
+        table.iter().flat_map(|table| table.texts()).try_for_each(|texts| {
+            let source = self.source(texts.table)?;
+            self.require(rights, source.id, &source.name)
+        })
     }
 
     pub fn require_admin(&self, what: &str) -> Result<()> {

@@ -24,12 +24,29 @@ use crate::errors::carried;
 use crate::postgres::{self, Found};
 use crate::scan::TableScan;
 use crate::syntax::stored_query;
-use crate::system;
 use crate::when::When;
+use crate::{system, table_functions};
 
 pub(super) struct Context<'a> {
     planner: &'a Planner<'a>,
     rewritten: Rewritten,
+}
+
+impl<'a> Planner<'a> {
+    /// A table or a view that the text reads.
+    pub fn relation(&self, name: &str) -> Result<&'a Relation> {
+        let relation = self.scope.relation(name)?;
+        self.reached.borrow_mut().insert(relation.id());
+        if self.view_depth.get() == 0 {
+            self.named.borrow_mut().insert(relation.id());
+        }
+        Ok(relation)
+    }
+
+    /// The times at which a table with no clause of its own is read.
+    pub fn when(&self) -> Result<When> {
+        self.view_times.get().map_or_else(|| When::of_statement(self.scope), Ok)
+    }
 }
 
 impl<'a> Context<'a> {
@@ -53,6 +70,9 @@ impl<'a> Context<'a> {
             [schema @ ("pg_catalog" | "information_schema"), name] => postgres::find(scope, schema, name)?,
             _ => None,
         };
+        if of_postgres.is_some() || matches!(parts, ["system", _]) {
+            scope.notes.used_the_moment();
+        }
         match of_postgres {
             Some(Found::Table(table)) => return Ok(provider_as_source(table)),
             Some(Found::View(query)) => {
@@ -76,12 +96,7 @@ impl<'a> Context<'a> {
             }
             _ => refuse!(UnknownTable, "table {} does not exist", shown(&path.join("."))),
         };
-        let relation = scope.relation(name)?;
-        self.planner.reached.borrow_mut().insert(relation.id());
-        if self.planner.view_depth.get() == 0 {
-            self.planner.named.borrow_mut().insert(relation.id());
-        }
-        let when = self.planner.view_times.get().map_or_else(|| When::of_statement(scope), Ok)?.with(scope, clauses)?;
+        let (relation, when) = (self.planner.relation(name)?, self.planner.when()?.with(scope, clauses)?);
         let rights = if let Relation::Table(_) = relation { when.rights() } else { &[Right::Select] };
         scope.require(rights, relation.id(), name)?;
         Ok(match relation {
@@ -93,7 +108,13 @@ impl<'a> Context<'a> {
                 }
             }
             Relation::View(view) => {
-                provider_as_source(Arc::new(ViewTable::new(self.planner.unfinished_view(view, when)?, None)))
+                let plan =
+                    match scope.catalog.table_with(scope.branch()?.id, view.id).filter(|_| view.stored.table.is_some())
+                    {
+                        Some(table) => self.planner.materialized(view, table, hidden, when)?,
+                        None => self.planner.unfinished_view(view, when)?,
+                    };
+                provider_as_source(Arc::new(ViewTable::new(plan, None)))
             }
         })
     }
@@ -106,15 +127,6 @@ impl ContextProvider for Context<'_> {
 
     fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> Planned<Arc<dyn TableSource>> {
         let (scope, nothing) = (self.planner.scope, DFSchema::empty());
-        let functions = scope.engine.state.table_functions();
-        let function = functions.get(name).ok_or_else(|| {
-            carried(error!(
-                UnknownFunction,
-                "function {} does not exist{}",
-                shown(name),
-                suggestion(name, functions.keys())
-            ))
-        })?;
         let value = |argument: Expr| {
             let is_open = scope.is_described && argument.exists(|part| Ok(matches!(part, Expr::Placeholder(_))))?;
             let argument = expressions::conform(scope, argument, &nothing)?.data;
@@ -124,6 +136,15 @@ impl ContextProvider for Context<'_> {
             }
         };
         let arguments = arguments.into_iter().map(value).collect::<Planned<Vec<_>>>()?;
+        // The parser's name has the quotes that made one word of `graph::reach`.
+        let (name, functions) = (name.trim_matches('"'), scope.engine.state.table_functions());
+        if let Some(own) = table_functions::call(self.planner, scope, name, &arguments).map_err(carried)? {
+            return Ok(provider_as_source(own));
+        }
+        let function = functions.get(name).ok_or_else(|| {
+            let hint = suggestion(name, functions.keys().map(String::as_str).chain(table_functions::NAMES));
+            carried(error!(UnknownFunction, "function {} does not exist{hint}", shown(name)))
+        })?;
         function
             .create_table_provider_with_args(TableFunctionArgs::new(&arguments, &scope.engine.state))
             .map(provider_as_source)

@@ -51,6 +51,7 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
             scope.notes.searches();
             return Some(function);
         }
+        crate::embed::NAME => return Some(crate::embed::function(scope).into()),
         _ if let Some(function) = crate::postgres::function(scope, name) => return Some(function.into()),
         "gen_random_uuid" => return named(scope, "uuid"),
         "l2_distance" => return named(scope, "vector::euclidean"),

@@ -7,6 +7,7 @@ mod formula;
 mod functions;
 mod kernels;
 mod lists;
+mod materialized;
 mod operators;
 mod output_names;
 mod parameters;
@@ -69,7 +70,8 @@ pub(crate) fn planners(state: &SessionState) -> Vec<Arc<dyn ExprPlanner>> {
 }
 
 pub async fn query(scope: &Scope, select: &Select) -> Result<Rows> {
-    let rows = run(scope, &Planner::new(scope).select(select)?).await?;
+    let plan = Planner::new(scope).select_to_run(select)?;
+    let rows = run(scope, &plan).await?;
     Ok(Rows::for_clients(&rows.schema, rows.batches))
 }
 
@@ -80,7 +82,7 @@ pub async fn explain(scope: &Scope, select: &Select, analyze: bool, verbose: boo
         (options.verbose, options.analyze_level) = (false, Some(MetricType::Summary));
         options.analyze_categories = Some(ExplainAnalyzeCategories::Only(vec![MetricCategory::Rows]));
     }
-    let mut plan = Planner::new(scope).select(select)?;
+    let mut plan = Planner::new(scope).select_to_run(select)?;
     // An explanation holds the optimizer's errors as text, and so is never tried again.
     if let Some(other) = subqueries::by_row(scope, &plan).refused()?
         && !scope.notes.has_search()
@@ -131,12 +133,16 @@ pub fn settings_of(scope: &Scope, select: &Select) -> Result<Vec<(String, Option
     asked.collect()
 }
 
-/// The plan's rows, in the engine's own types. But for its searches, nothing runs until the stream is read.
+/// The plan's rows, in the engine's own types. But for its searches and embeddings, nothing runs until the stream is read.
 pub(crate) async fn run(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
-    match scope.notes.has_search() {
-        true => execute(scope, &crate::search::settle(scope, plan.clone()).await?).await,
-        false => execute(scope, plan).await,
+    let mut plan = Cow::Borrowed(plan);
+    if scope.notes.has_embedding() {
+        plan = Cow::Owned(Box::pin(crate::embed::settle(scope, plan.into_owned())).await?);
     }
+    if scope.notes.has_search() {
+        plan = Cow::Owned(crate::search::settle(scope, plan.into_owned()).await?);
+    }
+    execute(scope, &plan).await
 }
 
 /// For a plan whose searches are settled.
@@ -182,12 +188,22 @@ pub(crate) struct Planner<'a> {
     /// The valid time in which a write reads its own table, and the write's command.
     pub target: Option<(Period, Right)>,
     view_depth: Cell<usize>,
+    /// Whether every materialized view stands for its query.
+    is_of_definitions: bool,
 }
 
 impl<'a> Planner<'a> {
     pub fn new(scope: &'a Scope) -> Self {
         let (named, reached, views, view_times, view_depth) = Default::default();
-        Self { scope, named, reached, views, view_times, view_depth, target: None }
+        Self { scope, named, reached, views, view_times, view_depth, target: None, is_of_definitions: false }
+    }
+
+    pub fn of_definitions(scope: &'a Scope) -> Self {
+        Self { is_of_definitions: true, ..Self::new(scope) }
+    }
+
+    fn select_to_run(&self, select: &Select) -> Result<LogicalPlan> {
+        self.with_views(self.select(select)?)
     }
 
     pub fn select(&self, select: &Select) -> Result<LogicalPlan> {
@@ -245,7 +261,12 @@ impl<'a> Planner<'a> {
 
     /// The view's query, cut down to the columns that it had when it was defined.
     pub fn view(&self, view: &View) -> Result<LogicalPlan> {
-        analyzed(self.scope, self.finish(self.unfinished_view(view, When::default())?)?)
+        analyzed(self.scope, self.view_rows(view)?)
+    }
+
+    /// As [`Planner::view`], before its types are settled.
+    pub fn view_rows(&self, view: &View) -> Result<LogicalPlan> {
+        self.finish(self.unfinished_view(view, When::default())?)
     }
 
     fn unfinished_view(&self, view: &View, when: When) -> Result<LogicalPlan> {

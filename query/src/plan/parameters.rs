@@ -14,16 +14,18 @@ use quire_model::wire_type::{self, INT8, INTERVAL, TIMESTAMPTZ, VECTOR};
 use quire_model::{Table, Type};
 
 use super::{Planner, kernels, select, table_named};
-use crate::Scope;
 use crate::search::{Call, Kind};
-use crate::syntax::{Action, Assignments, OnConflict, Parsed, Source, Span, Statement, Write, clauses, parameter};
+use crate::syntax::{
+    Action, Assignments, OnConflict, Parsed, Source, Span, Statement, Write, clauses, name_parts, parameter,
+};
+use crate::{Scope, table_functions};
 
 /// By the numbers of [`wire_type`]. The first place that tells a parameter's type decides it.
-struct Types(Vec<Option<u32>>);
+struct Types<'a>(Vec<Option<u32>>, &'a Scope);
 
 /// `None` where nothing tells. A statement that cannot be planned tells little, and fails later for its own reason.
 pub fn parameter_types(scope: &Scope, parsed: &Parsed) -> Vec<Option<u32>> {
-    let mut types = Types(vec![None; parsed.parameters.len()]);
+    let mut types = Types(vec![None; parsed.parameters.len()], scope);
     parsed.as_of.iter().for_each(|span| types.of_span(span));
     let query = match &parsed.statement {
         Statement::Query(select) | Statement::Explain { query: select, .. } => {
@@ -50,7 +52,7 @@ pub(crate) fn place_of(expr: &Expr) -> Option<usize> {
     parameter.id[1..].parse::<usize>().ok()?.checked_sub(1)
 }
 
-impl Visitor for Types {
+impl Visitor for Types<'_> {
     type Break = ();
 
     fn pre_visit_expr(&mut self, expr: &ast::Expr) -> ControlFlow<()> {
@@ -72,18 +74,26 @@ impl Visitor for Types {
     }
 
     fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<()> {
-        let TableFactor::Table { args: Some(given), .. } = table else { return ControlFlow::Continue(()) };
+        let TableFactor::Table { name, args: Some(given), .. } = table else { return ControlFlow::Continue(()) };
         clauses(given).iter().flatten().for_each(|(_, span)| self.of_span(span));
-        for argument in &given.args {
-            if let FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) = argument {
-                self.note(parameter(value), Some(INT8));
-            }
+        let values = given.args.iter().filter_map(|argument| match argument {
+            FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value),
+            _ => None,
+        });
+        let texts = Vec::from_iter(
+            values
+                .clone()
+                .map(|value| if let ast::Expr::Value(value) = value { value.clone().into_string() } else { None }),
+        );
+        let own = table_functions::argument_types(self.1, &name_parts(name).concat(), &texts);
+        for (value, ty) in values.zip(own.iter().chain(std::iter::repeat(&Type::Int))) {
+            self.note(parameter(value), Some(wire_type::of_type(ty).0));
         }
         ControlFlow::Continue(())
     }
 }
 
-impl Types {
+impl Types<'_> {
     fn note(&mut self, place: Option<usize>, oid: Option<u32>) {
         if let Some(known) = place.and_then(|place| self.0.get_mut(place)) {
             *known = known.or(oid);

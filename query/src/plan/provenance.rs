@@ -2,7 +2,6 @@
 
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::sqlparser::ast::{Expr, Query, SelectItem, SetExpr, TableFactor};
-use quire_model::catalog::Relation;
 use quire_model::{Result, SystemField, error};
 
 use crate::Scope;
@@ -22,11 +21,15 @@ pub(super) fn append(scope: &Scope, mut query: Box<Query>, plain: &LogicalPlan) 
         let (TableFactor::Table { name, .. }, Ok(branch)) = (table, &scope.branch) else { return false };
         name_parts(name)
             .last()
-            .is_some_and(|name| matches!(scope.catalog.find(branch.id, name), Some(Relation::Table(_))))
+            .is_some_and(|name| scope.catalog.find(branch.id, name).is_some_and(|relation| relation.kind() != "view"))
+    };
+    let is_materialized = |name: &str| {
+        let found = scope.branch.as_ref().ok().and_then(|branch| scope.catalog.find(branch.id, name));
+        found.is_some_and(|relation| relation.kind() == "materialized view")
     };
     match query.body.as_mut() {
         SetExpr::Select(select)
-            if keeps_rows(plain)
+            if keeps_rows(plain, &is_materialized)
                 && query.pipe_operators.is_empty()
                 && select.from.iter().any(|from| is_table(&from.relation)) =>
         {
@@ -48,12 +51,14 @@ pub(super) fn append(scope: &Scope, mut query: Box<Query>, plain: &LogicalPlan) 
     }
 }
 
-fn keeps_rows(plan: &LogicalPlan) -> bool {
+fn keeps_rows(plan: &LogicalPlan, is_materialized: &dyn Fn(&str) -> bool) -> bool {
     use LogicalPlan::{Filter, Limit, Projection, Sort, SubqueryAlias, TableScan, Unnest, Window};
     match plan {
         TableScan(_) => true,
+        // The rows of a view are its own, whatever its query does.
+        SubqueryAlias(view) if is_materialized(view.alias.table()) => true,
         Projection(_) | Filter(_) | Sort(_) | Limit(_) | Window(_) | SubqueryAlias(_) | Unnest(_) => {
-            plan.inputs().into_iter().all(keeps_rows)
+            plan.inputs().into_iter().all(|input| keeps_rows(input, is_materialized))
         }
         _ => false,
     }

@@ -271,8 +271,16 @@ impl Rewriter<'_> {
                 .zip(self.scope.branch.as_ref().ok())
                 .and_then(|(name, branch)| self.scope.catalog.find(branch.id, name)),
         };
-        let hidden = match stored {
-            Some(Relation::Table(table)) => {
+        let branch = self.scope.branch.as_ref().map(|branch| branch.id).unwrap_or_default();
+        let table = match stored {
+            Some(Relation::Table(table)) => Some(table),
+            Some(Relation::View(view)) => {
+                view.stored.table.as_ref().and(self.scope.catalog.table_with(branch, view.id))
+            }
+            None => None,
+        };
+        let hidden = match table {
+            Some(table) => {
                 let is_shown = |name: &&String| {
                     table.find(name).is_some()
                         || SystemField::named(name).is_some_and(|field| field != SystemField::Version)

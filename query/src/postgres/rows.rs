@@ -65,7 +65,8 @@ pub(super) fn types(_: &Objects) -> Result<Rows> {
 pub(super) fn classes(all: &Objects) -> Result<Rows> {
     let relations = all.relations.iter().map(|(name, relation)| match relation {
         Relation::View(view) => {
-            row! { oid: oid(view.id.0), relname: name, relkind: 'v', relnatts: view.stored.columns.len() }
+            let kind = if view.stored.table.is_some() { 'm' } else { 'v' };
+            row! { oid: oid(view.id.0), relname: name, relkind: kind, relnatts: view.stored.columns.len() }
         }
         Relation::Table(table) => {
             let rules = all.scope.catalog.rules(table.id).filter(|_| all.scope.is_admin);

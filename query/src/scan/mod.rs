@@ -17,10 +17,11 @@ use std::sync::Arc;
 use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
-use datafusion::common::Result as Planned;
+use datafusion::common::{Result as Planned, TableReference};
 use datafusion::datasource::source::DataSourceExec;
+use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::logical_expr::utils::conjunction;
-use datafusion::logical_expr::{Expr, TableProviderFilterPushDown, TableType};
+use datafusion::logical_expr::{Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use quire_model::{Field, Period, Result, SystemField, Table, Window};
 use quire_proto::Right;
@@ -40,7 +41,7 @@ pub(crate) struct TableScan {
     pub scope: Arc<Scope>,
     pub table: Arc<Table>,
     pub layout: Arc<Layout>,
-    when: When,
+    pub when: When,
     /// Whose policies a row must pass.
     commands: Cow<'static, [Right]>,
     /// The versions that a search has found, if no other can be in the result.
@@ -71,6 +72,24 @@ pub(crate) fn shown_fields(table: &Table, hidden: &BTreeSet<String>) -> Vec<Fiel
 impl TableScan {
     pub fn new(scope: &Scope, table: &Arc<Table>, hidden: &BTreeSet<String>, when: When) -> Self {
         Self::with_fields(scope, table, shown_fields(table, hidden), when, vec![Right::Select])
+    }
+
+    /// With just these fields, which may be a derived table's inner ones.
+    pub fn of_fields(scope: &Scope, table: &Arc<Table>, fields: Vec<Field>, when: When) -> Self {
+        Self::with_fields(scope, table, fields, when, vec![Right::Select])
+    }
+
+    pub fn of_plan(plan: &LogicalPlan) -> Option<Self> {
+        let LogicalPlan::TableScan(node) = plan else { return None };
+        source_as_provider(&node.source).ok()?.downcast_ref::<Self>().cloned()
+    }
+
+    pub fn into_plan(self) -> Planned<LogicalPlanBuilder> {
+        LogicalPlanBuilder::scan(
+            TableReference::bare(self.table.name.as_str()),
+            provider_as_source(Arc::new(self)),
+            None,
+        )
     }
 
     /// Also has the versions' ids and the stored values of masked fields, under names that only the write knows.
@@ -125,14 +144,19 @@ impl TableScan {
         filter.column_refs().iter().any(|column| is_masked(&column.name))
     }
 
+    /// Whether a version's value of the field can change after it is written.
+    pub fn changes_later(&self, name: &str) -> bool {
+        SystemField::named(name).is_some_and(SystemField::follows_closures)
+            || self.table.find(name).is_some_and(|field| field.embedding.is_some())
+    }
+
     /// The filters that can be asked of a version as it was written. Leaving one out only widens what was read.
     fn lasting(&self, filters: &[Expr]) -> Option<Filter> {
-        let is_cut = |name: &str| SystemField::named(name).is_some_and(SystemField::follows_closures);
         let is_lasting = |filter: &&Expr| {
             !filter.is_volatile()
                 && !self.reads_masked(filter)
                 && !has_subquery(filter)
-                && !filter.column_refs().iter().any(|column| is_cut(&column.name))
+                && !filter.column_refs().iter().any(|column| self.changes_later(&column.name))
         };
         let condition = conjunction(filters.iter().filter(is_lasting).cloned())?;
         let fields = fields_read(&condition, &self.layout.fields);
@@ -144,7 +168,23 @@ impl TableScan {
     async fn open(&self) -> Result<(TableReader, Window, Sight)> {
         let (scope, sight) = (&self.scope, self.scope.sight(&self.table, &self.commands).await?);
         let (window, snapshot) = self.when.resolve(scope).await?;
-        Ok((snapshot.open(self.table.id, &scope.engine.files).await?.under(sight.permit.clone()), window, sight))
+        let permit = match self.table.derivation {
+            Some(_) => Box::pin(scope.with_origins(&self.table, sight.permit.clone(), &snapshot, window)).await?,
+            None => sight.permit.clone(),
+        };
+        Ok((snapshot.open(self.table.id, &scope.engine.files).await?.under(permit), window, sight))
+    }
+
+    /// For an engine that may look at any row that the caller sees, so that all count as read.
+    pub async fn open_whole(&self) -> Result<(TableReader, Window, Sight)> {
+        let (reader, window, sight) = self.open().await?;
+        if self.when.is_open() {
+            let seen = sight.permit.clone().filter(|_| self.scope.is_in_transaction);
+            self.scope
+                .reads
+                .scanned(self.table.id, seen.map(|permit| Filter { permit: Some(permit), ..Filter::default() }));
+        }
+        Ok((reader, window, sight))
     }
 }
 

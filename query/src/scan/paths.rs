@@ -52,7 +52,7 @@ pub(crate) fn unique_sets(table: &Table) -> impl Iterator<Item = (Option<&String
     let unique =
         table.indexes.iter().filter(|index| index.unique).map(|index| (Some(&index.name), FieldId::all(&index.fields)));
     std::iter::once((None, table.key.clone()))
-        .filter(|(_, key)| !key.is_empty())
+        .filter(|(_, key)| !key.is_empty() && table.derivation.is_none())
         .chain(unique)
         .map(|(name, ids)| (name, table.fields_with(&ids).cloned().collect()))
 }

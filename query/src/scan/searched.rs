@@ -12,7 +12,6 @@ use quire_store::{Allowed, Searched, Side};
 
 use super::{Layout, TableScan};
 use crate::plan::{Formula, fields_read, folded};
-use crate::reads::Filter;
 use crate::search::{Call, Kind, side_by_side};
 
 /// A `MATCHES` that a scan answers by itself.
@@ -73,14 +72,7 @@ impl TableScan {
 
     /// Every row that the caller sees. Any of them can change a score or a rank, so all count as read.
     pub async fn pieces(&self, searched: &Searched) -> Result<Vec<Allowed>> {
-        let ((reader, window, sight), mut pieces) = (self.open().await?, Vec::new());
-        if self.when.is_open() {
-            let seen = sight
-                .permit
-                .filter(|_| self.scope.is_in_transaction)
-                .map(|permit| Filter { permit: Some(permit), ..Filter::default() });
-            self.scope.reads.scanned(self.table.id, seen);
-        }
+        let ((reader, window, _), mut pieces) = (self.open_whole().await?, Vec::new());
         for part in reader.parts.iter().filter(|part| part.may_show(window)) {
             pieces.extend(reader.allowed(part, window).await?.pieces(searched));
         }

@@ -10,6 +10,6 @@ mod ranking;
 mod searches;
 
 pub(crate) use functions::{Call, Kind, conform, function};
-pub(crate) use origin::Origin;
+pub(crate) use origin::{Origin, substituted};
 pub(crate) use ranking::{precision, settle};
 pub(crate) use searches::{Texts, nearest, side_by_side};

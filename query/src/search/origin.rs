@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::{Column, Result as Planned};
-use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::datasource::provider_as_source;
 use datafusion::logical_expr::{Distinct, Expr, JoinType, LogicalPlan, LogicalPlanBuilder, Projection};
 
 use crate::scan::TableScan;
@@ -26,13 +26,8 @@ pub(crate) struct Origin {
     pub filters: Option<Vec<(Expr, Arc<LogicalPlan>)>>,
 }
 
-fn scan_of(plan: &LogicalPlan) -> Option<TableScan> {
-    let LogicalPlan::TableScan(node) = plan else { return None };
-    source_as_provider(&node.source).ok()?.downcast_ref::<TableScan>().cloned()
-}
-
 /// The expression with each column of `plan` as what `made_of` gives for its place.
-fn substituted(expr: Expr, plan: &LogicalPlan, made_of: impl Fn(usize) -> Option<Expr>) -> Option<Expr> {
+pub(crate) fn substituted(expr: Expr, plan: &LogicalPlan, made_of: impl Fn(usize) -> Option<Expr>) -> Option<Expr> {
     let (mut is_whole, mut nodes) = (true, 0);
     let step = |expr| {
         let Expr::Column(column) = &expr else { return Ok(Transformed::no(expr)) };
@@ -90,7 +85,7 @@ impl Origin {
             route.push(next);
             plan = inputs[next];
         }
-        let scan = scan_of(plan).filter(|_| expr.any_column_refs())?;
+        let scan = TableScan::of_plan(plan).filter(|_| expr.any_column_refs())?;
         Some(Self { expr, scan, route, is_row_by_row: is_row_by_row && keeps_rows, keeps_rows, filters })
     }
 
@@ -101,7 +96,7 @@ impl Origin {
     /// The plan with its scan changed, and the same outputs.
     pub fn with_scan(&self, plan: LogicalPlan, change: impl FnOnce(&mut TableScan)) -> Planned<LogicalPlan> {
         let swap = |mut leaf: LogicalPlan| {
-            if let (Some(mut scan), LogicalPlan::TableScan(node)) = (scan_of(&leaf), &mut leaf) {
+            if let (Some(mut scan), LogicalPlan::TableScan(node)) = (TableScan::of_plan(&leaf), &mut leaf) {
                 change(&mut scan);
                 node.source = provider_as_source(Arc::new(scan));
             }

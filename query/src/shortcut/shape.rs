@@ -132,6 +132,8 @@ impl Shape {
         let steps = Steps::of(&plan).filter(|_| select.sets.is_empty() && scope.notes.is_timeless())?;
         let columns = Vec::from_iter(plan.schema().columns().into_iter().map(Expr::Column));
         let scan = Origin::of(&plan, columns.first()?.clone())?.scan;
+        // Whether a view's stored rows are read depends on the caller.
+        crate::derive::upkeep_of(&scan.table).is_none().then_some(())?;
         let mut outputs = columns.iter().map(|column| at_table(&plan, column)).collect::<Option<Vec<_>>>()?;
         let conditions = steps.filter.iter().flat_map(|filter| {
             split_conjunction(&filter.predicate).into_iter().map(|condition| at_table(&filter.input, condition))

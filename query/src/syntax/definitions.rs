@@ -11,19 +11,15 @@ use quire_proto::Analyzer;
 
 use super::tokens::{is_word, offsets};
 use super::{
-    Alteration, Definition, Fill, IfExists, IndexKind, Making, Statement, bracketed, expect, governance, list,
+    Alteration, Definition, Fill, IfExists, IndexKind, Making, Statement, bracketed, derived, expect, governance, list,
     next_name, next_table, search, stored_expression, streams, take, text_to_store,
 };
 use crate::errors::Refused;
 
 const KINDS: [&str; 10] =
     ["namespace", "database", "branch", "table", "collection", "field", "view", "index", "analyzer", "topic"];
-const OTHER_KINDS: [&str; 17] = [
-    "materialized",
-    "model",
-    "extractor",
-    "mentions",
-    "edge",
+pub(super) const MATERIALIZED: &str = "materialized view";
+const OTHER_KINDS: [&str; 12] = [
     "external",
     "schema",
     "sequence",
@@ -39,11 +35,11 @@ const OTHER_KINDS: [&str; 17] = [
 ];
 
 fn kind(parser: &mut Parser) -> Result<&'static str> {
-    if let Some(kind) = streams::KINDS.into_iter().find(|kind| take(parser, kind)) {
+    if let Some(kind) = streams::KINDS.into_iter().chain([MATERIALIZED]).find(|kind| take(parser, kind)) {
         return Ok(kind);
     }
     let word = parser.next_token().token.to_string().to_lowercase();
-    let kinds = KINDS.into_iter().chain(governance::KINDS);
+    let kinds = KINDS.into_iter().chain(governance::KINDS).chain(derived::KINDS);
     match kinds.clone().find(|kind| *kind == word) {
         Some(kind) => Ok(kind),
         None if ["consumer", "kafka", "group"].contains(&word.as_str()) => {
@@ -68,12 +64,21 @@ fn one_alteration(table: String, alteration: Alteration) -> Definition {
 
 pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
     let (replaces, is_unique, kind) = (take(parser, "OR REPLACE"), take(parser, "UNIQUE"), kind(parser)?);
-    if (replaces && !["view", "policy", "mask"].contains(&kind)) || (is_unique && kind != "index") {
-        refuse!(NotSupported, "only a view, a policy and a mask take OR REPLACE, and only an index UNIQUE");
+    let is_replaceable =
+        ["view", MATERIALIZED, "policy", "mask", "field"].contains(&kind) || derived::KINDS.contains(&kind);
+    if (replaces && !is_replaceable) || (is_unique && kind != "index") {
+        refuse!(
+            NotSupported,
+            "only a view, a rule, a model and derived data take OR REPLACE, and only an index UNIQUE"
+        );
     }
     let _ = kind == "index" && take(parser, "CONCURRENTLY");
     let if_not_exists = take(parser, "IF NOT EXISTS");
-    let if_exists = if if_not_exists { IfExists::Skip } else { IfExists::Refuse };
+    let if_exists = match (replaces, if_not_exists) {
+        (true, _) => IfExists::Replace,
+        (_, true) => IfExists::Skip,
+        _ => IfExists::Refuse,
+    };
     Ok(Statement::Define(match kind {
         "table" | "collection" => {
             let name = next_table(parser)?;
@@ -94,24 +99,30 @@ pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
         }
         "field" => {
             let (name, (), table) = (next_name(parser)?, expect(parser, "ON")?, on_table(parser)?);
-            expect(parser, "TYPE")?;
-            one_alteration(table, field(parser, name, if_not_exists)?)
+            let added = if take(parser, "EMBED") {
+                derived::embedding(parser, name, if_exists)?
+            } else if replaces {
+                refuse!(NotSupported, "of fields, only one that is defined with EMBED takes OR REPLACE");
+            } else {
+                expect(parser, "TYPE").and_then(|()| field(parser, name, if_not_exists))?
+            };
+            one_alteration(table, added)
         }
-        "view" => {
+        "view" | MATERIALIZED => {
             let (name, columns, ()) = (next_table(parser)?, bracketed(parser, next_name)?, expect(parser, "AS")?);
-            let if_exists = if replaces { IfExists::Replace } else { if_exists };
             let (mut offset, start) = (offsets(text), parser.peek_token_ref().span.start);
             parser.parse_query().refused()?;
             let end = parser.token_at(parser.index() - 1).span.end;
-            Definition::View { name, columns, query: text[offset(start)..offset(end)].into(), if_exists }
+            let (query, is_materialized) = (text[offset(start)..offset(end)].into(), kind == MATERIALIZED);
+            let _ = is_materialized && take(parser, "WITH DATA");
+            Definition::View { name, columns, query, is_materialized, if_exists }
         }
+        _ if derived::KINDS.contains(&kind) => Definition::Derive(derived::define(parser, kind, if_exists)?),
         "branch" => {
             let (name, source) = (next_name(parser)?, take(parser, "FROM").then(|| next_name(parser)).transpose()?);
             Definition::Branch { name, source, if_not_exists }
         }
-        _ if governance::KINDS.contains(&kind) => {
-            Definition::Govern(governance::define(parser, kind, if replaces { IfExists::Replace } else { if_exists })?)
-        }
+        _ if governance::KINDS.contains(&kind) => Definition::Govern(governance::define(parser, kind, if_exists)?),
         "topic" => Definition::Stream(streams::topic(parser, if_not_exists)?),
         _ if streams::KINDS.contains(&kind) => Definition::Stream(streams::define(parser, kind, if_not_exists)?),
         "index" => index(parser, is_unique, if_not_exists)?,
@@ -192,7 +203,7 @@ fn indexed_fields(parser: &mut Parser) -> Result<Vec<String>> {
 }
 
 /// A field or a constraint, in a table's brackets or after `ADD`.
-fn table_part(parser: &mut Parser) -> Result<Alteration> {
+pub(super) fn table_part(parser: &mut Parser) -> Result<Alteration> {
     let name = take(parser, "CONSTRAINT").then(|| next_name(parser)).transpose()?;
     let index = |parser: &mut Parser, kind| {
         Ok(Alteration::AddIndex { name: name.clone(), fields: indexed_fields(parser)?, kind, if_not_exists: false })
@@ -282,8 +293,8 @@ pub(super) fn alter(parser: &mut Parser) -> Result<Definition> {
     if let Some(kind) = streams::consumer_kind(kind) {
         return streams::switch(parser, kind, if_exists).map(Definition::Stream);
     }
-    if !["table", "topic"].contains(&kind) {
-        refuse!(NotSupported, "only a table, a topic, a consumer, a user and a role can be altered");
+    if !["table", "topic", "edge"].contains(&kind) {
+        refuse!(NotSupported, "only a table, an edge, a topic, a consumer, a user and a role can be altered");
     }
     let (_, table) = (take(parser, "ONLY"), next_table(parser)?);
     if let Some(switch) = governance::switch(parser, &table) {
@@ -351,7 +362,8 @@ fn field_alteration(field: String, parser: &mut Parser) -> Result<Alteration> {
 pub(super) fn drop(parser: &mut Parser) -> Result<Definition> {
     let (kind, if_exists) = (kind(parser)?, take(parser, "IF EXISTS"));
     Ok(match kind {
-        "table" | "collection" | "view" | "topic" => {
+        "model" => Definition::DropModel { name: next_name(parser)?, if_exists },
+        "table" | "collection" | "view" | "topic" | MATERIALIZED | "extractor" | "mentions" | "edge" => {
             let (names, cascade) = (list(parser, next_table)?, !take(parser, "RESTRICT") && take(parser, "CASCADE"));
             Definition::DropRelations { names, kind, if_exists, cascade }
         }

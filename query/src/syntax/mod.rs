@@ -1,6 +1,7 @@
 //! Text to statements. Statements are one closed enum; whatever does not parse into it is refused here.
 
 mod definitions;
+mod derived;
 mod dialect;
 mod governance;
 mod qualifiers;
@@ -22,6 +23,7 @@ use datafusion::sql::sqlparser::ast::{
 };
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+pub use derived::{Derived, Deriving, NewModel};
 pub use governance::{Clause, Governing, Making, NewRule, RuleKind};
 use quire_index::vector::Metric;
 use quire_model::catalog::Level;
@@ -244,11 +246,12 @@ pub enum Definition {
         columns: Vec<String>,
         /// As it was written.
         query: String,
+        is_materialized: bool,
         if_exists: IfExists,
     },
     DropRelations {
         names: Vec<String>,
-        /// As it was written: `table`, `collection`, `view` or `topic`.
+        /// As it was written, such as `table` or `materialized view`.
         kind: &'static str,
         if_exists: bool,
         cascade: bool,
@@ -260,6 +263,11 @@ pub enum Definition {
     },
     Govern(Governing),
     Stream(Streaming),
+    Derive(Deriving),
+    DropModel {
+        name: String,
+        if_exists: bool,
+    },
     Analyzer {
         name: String,
         filters: Vec<String>,
@@ -279,6 +287,7 @@ pub enum Definition {
 #[derive(Debug, Clone)]
 pub enum Alteration {
     AddField { field: Field, constraints: Vec<Alteration>, if_not_exists: bool },
+    Embed { name: String, source: String, model: String, if_exists: IfExists },
     DropField { name: String, if_exists: bool },
     RenameField { from: String, to: String },
     Rename(String),

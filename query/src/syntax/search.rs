@@ -4,7 +4,7 @@ use datafusion::sql::sqlparser::ast::{BinaryOperator, Expr, UnaryOperator};
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use quire_index::vector::Metric;
-use quire_model::{Result, Type, refuse};
+use quire_model::{Result, Type};
 
 use super::tokens::is_word;
 use super::{bracketed, list, next_name, take};
@@ -44,9 +44,6 @@ pub(super) fn join(tokens: Vec<TokenWithSpan>) -> Result<Vec<TokenWithSpan>> {
                 if is_any(&["vector", "search", "graph", "identity"])
                     && Type::parse(&format!("{}(1)", function.value)).is_err() =>
             {
-                if is_any(&["graph", "identity"]) {
-                    refuse!(NotSupported, "{family}::{function} is not supported yet");
-                }
                 (Token::make_word(&format!("{family}::{}", function.value).to_lowercase(), Some('"')), 3)
             }
             (_, next, ..) if is_in_limit && is_any(&["approximate"]) => {

@@ -8,10 +8,11 @@ use quire_model::{Code, Error, error};
 
 use super::dialect::Quire;
 use super::tokens::{is_word, offsets};
-use super::{Definition, Governing, Parsed, Statement, Streaming};
+use super::{Definition, Derived, Deriving, Governing, Parsed, Statement, Streaming};
 
 /// Where a secret may start in a text that is not known to parse: after the name of a user or role that is being
-/// defined, at a quote that follows the word `PASSWORD`, or where a consumer's settings seem to begin.
+/// defined, at a quote that follows the word `PASSWORD`, or where the settings of a consumer or a model, or a login
+/// in a model's URL, seem to begin.
 fn secret_start(text: &str) -> Option<usize> {
     let is = |word: &str, known: &[&str]| known.iter().any(|known| word.eq_ignore_ascii_case(known));
     let (mut before, mut end, mut is_consumer) = (["", ""], 0, false);
@@ -27,6 +28,12 @@ fn secret_start(text: &str) -> Option<usize> {
         }
         is_consumer |= is(before[1], &["define", "create", "alter"]) && is(word, &["kafka", "consumer"]);
         is_consumer |= is(before[1], &["kafka"]) && is(word, &["consumer"]);
+        if is(word, &["model"])
+            && is(before[1], &["define", "create", "replace", "alter"])
+            && may_hold_key(&text[after..])
+        {
+            return Some(after);
+        }
         let is_setting =
             is(word, &["sasl", "ssl"]) && text[after..].starts_with('.') && text[..start].ends_with(['\'', '"']);
         if is_setting
@@ -36,12 +43,17 @@ fn secret_start(text: &str) -> Option<usize> {
             return Some(after);
         }
         let value = || text[after..].trim_start_matches(|c: char| c.is_whitespace() || c == '=');
-        if is(word, &["password"]) && value().trim_start_matches(['e', 'E']).starts_with(['\'', '"', '$']) {
+        if is(word, &["password", "api_key"]) && value().trim_start_matches(['e', 'E']).starts_with(['\'', '"', '$']) {
             return Some(after);
         }
         before = [before[1], word];
     }
     None
+}
+
+/// For what follows `DEFINE MODEL`.
+fn may_hold_key(rest: &str) -> bool {
+    rest.contains(['(', '=', '?']) || (rest.contains('@') && !rest.contains("hf://"))
 }
 
 /// The text up to where a secret may start.
@@ -60,13 +72,15 @@ pub(super) fn quoting_none(text: &str, refusal: Error) -> Error {
                 ""
             };
             let head = text[..start].to_lowercase();
-            let subject = head.split_whitespace().find(|word| ["kafka", "consumer", "user", "role"].contains(word));
+            let subject =
+                head.split_whitespace().find(|word| ["kafka", "consumer", "model", "user", "role"].contains(word));
             let grammar = match subject {
                 Some("kafka" | "consumer") => {
                     "A Kafka consumer takes FROM 'host:port', … TOPIC 'name' GROUP 'name' FORMAT json INTO table IDENTITY \
                      path, … MAP path AS field, … ON FAILURE quarantine or stop, and then perhaps PARALLELISM n and WITH \
                      ('name' = 'value', …)"
                 }
+                Some("model") => "A model takes FROM 'url', and for an endpoint perhaps WITH (name = value, …)",
                 _ => {
                     "A user takes PASSWORD 'text', ROLES a, b, TENANT 'text', CLEARANCE level, ATTRIBUTES (name = value, \
                      …), and DISABLE or ENABLE"
@@ -88,6 +102,9 @@ impl Parsed {
             Statement::Define(Definition::Stream(Streaming::Consumer(_))) => {
                 starred(&self.text, is_kafka_secret).into()
             }
+            Statement::Define(Definition::Derive(Deriving { what: Derived::Model(_), .. })) => {
+                starred(&self.text, is_model_secret).into()
+            }
             Statement::Set { .. } => without_secrets(&self.text),
             _ => self.text.as_str().into(),
         }
@@ -100,6 +117,11 @@ fn is_password([_, word, secret]: [&Token; 3]) -> bool {
 
 fn is_kafka_secret([name, equals, _]: [&Token; 3]) -> bool {
     *equals == Token::Eq && KAFKA_SECRETS.iter().any(|secret| name.to_string().contains(secret))
+}
+
+/// A name that is misspelt may be meant for the key.
+fn is_model_secret([name, equals, _]: [&Token; 3]) -> bool {
+    *equals == Token::Eq && !["model", "dimensions", "timeout", "text_bytes"].iter().any(|plain| is_word(name, plain))
 }
 
 /// The text with stars for each token that is a secret, which the two before it tell.

@@ -20,8 +20,8 @@ const VERBS: [&str; 30] = [
 ];
 
 /// The first words of SQL statements, and of Quire's own, that this build does not run.
-const OTHER_VERBS: [&str; 12] =
-    ["cancel", "prepare", "execute", "listen", "notify", "merge", "call", "do", "lock", "comment", "refresh", "table"];
+const OTHER_VERBS: [&str; 11] =
+    ["cancel", "prepare", "execute", "listen", "notify", "merge", "call", "do", "lock", "comment", "table"];
 
 pub(super) fn verb(tokens: &[TokenWithSpan]) -> String {
     let mut words = tokens.iter().take(5).map(|token| token.token.to_string().to_uppercase());
@@ -29,8 +29,8 @@ pub(super) fn verb(tokens: &[TokenWithSpan]) -> String {
         first @ ("CREATE" | "DEFINE" | "ALTER" | "DROP") => {
             let kind = words.find(|word| !["OR", "REPLACE", "UNIQUE"].contains(&word.as_str())).unwrap_or_default();
             let longer = Some(format!("{kind} {}", words.next().unwrap_or_default()));
-            let longer =
-                longer.filter(|words| super::streams::KINDS.iter().any(|kind| kind.eq_ignore_ascii_case(words)));
+            let mut kinds = streams::KINDS.iter().chain([&definitions::MATERIALIZED]);
+            let longer = longer.filter(|words| kinds.any(|kind| kind.eq_ignore_ascii_case(words)));
             format!("{} {}", first.replace("DEFINE", "CREATE"), longer.unwrap_or(kind))
         }
         first => first.into(),
@@ -147,6 +147,9 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
         "compact" => Statement::Compact,
         "wait" => expect(parser, "FOR INDEXER").map(|()| Statement::WaitForIndexer)?,
         verb if transactions::VERBS.contains(&verb) => Statement::Transaction(transactions::control(verb, parser)?),
+        "refresh" => {
+            refuse!(NotSupported, "a materialized view follows its tables by itself; WAIT FOR INDEXER waits for that")
+        }
         other if OTHER_VERBS.contains(&other) => refuse!(NotSupported, "{} is not supported yet", other.to_uppercase()),
         other => refuse!(
             Syntax,
@@ -162,12 +165,15 @@ fn subject(parser: &mut Parser) -> Result<Subject> {
         Subject::Consumers(kind, None)
     } else if let Some(kind) = streams::take_kind(parser, "CONSUMER") {
         Subject::Consumers(kind, Some(next_name(parser)?))
-    } else if take(parser, "TABLE") || take(parser, "TOPIC") {
+    } else if ["TABLE", "TOPIC", "VIEW", "MATERIALIZED VIEW", "EXTRACTOR", "MENTIONS", "EDGE"]
+        .iter()
+        .any(|kind| take(parser, kind))
+    {
         Subject::Table(next_table(parser)?)
     } else if take(parser, "DATABASE") {
         Subject::Database
     } else {
-        let wanted = "DATABASE, TABLE, TOPIC, TOPIC CONSUMER or KAFKA CONSUMER";
+        let wanted = "DATABASE, TABLE, VIEW, EXTRACTOR, MENTIONS, EDGE, TOPIC, TOPIC CONSUMER or KAFKA CONSUMER";
         return parser.expected(wanted, parser.peek_token()).refused();
     })
 }

@@ -80,7 +80,7 @@ pub(super) fn take_kind(parser: &mut Parser, word: &str) -> Option<ConsumerKind>
     kinds.into_iter().find(|(first, _)| take(parser, &format!("{first} {word}"))).map(|(_, kind)| kind)
 }
 
-fn text(parser: &mut Parser) -> Result<String> {
+pub(super) fn text(parser: &mut Parser) -> Result<String> {
     let next = parser.next_token();
     match next.token {
         Token::SingleQuotedString(text) | Token::EscapedStringLiteral(text) => Ok(text),

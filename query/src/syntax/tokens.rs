@@ -85,9 +85,7 @@ fn check_depth(tokens: &[TokenWithSpan]) -> Result<()> {
 /// A better message for a statement that did not parse, if its tokens suggest one.
 pub(super) fn likely_fault(tokens: &[TokenWithSpan]) -> Option<Error> {
     let has = |word| tokens.iter().any(|token| is_word(&token.token, word));
-    let misplaced =
-        has("APPROXIMATE").then(|| error!(Syntax, "syntax error: APPROXIMATE comes right after LIMIT and its number"));
-    misplaced.or_else(|| has("EMBED").then(|| error!(NotSupported, "EMBED is not supported yet")))
+    has("APPROXIMATE").then(|| error!(Syntax, "syntax error: APPROXIMATE comes right after LIMIT and its number"))
 }
 
 fn number_parameters(tokens: &mut [TokenWithSpan]) -> Result<Vec<String>> {

@@ -45,7 +45,7 @@ pub(super) fn audit() -> Listing {
     ];
     let rows = |scope: Scope| {
         let audit = scope.engine.governance.audit.clone();
-        let entries = stream::once(async move { audit.entries().await }).try_flatten();
+        let entries = stream::iter(audit).then(async |audit| audit.entries().await).try_flatten();
         entries.map_ok(move |entries| audit_rows(&scope, entries)).boxed()
     };
     Listing { fields, rows }

@@ -15,7 +15,7 @@ use crate::Scope;
 use crate::reads::widen;
 
 /// The key or a unique index, and what to do when a new row repeats its values.
-pub(super) struct Rule {
+pub(crate) struct Rule {
     fields: Vec<Field>,
     /// `None` if the write cannot repeat any.
     on_overlap: Option<OnOverlap>,
@@ -41,7 +41,7 @@ fn note(footprint: &mut Footprint, columns: &[ArrayRef]) -> Result<()> {
     Ok(())
 }
 
-pub(super) struct Builder<'a> {
+pub(crate) struct Builder<'a> {
     scope: &'a Scope,
     table: Arc<Table>,
     draft: Draft,
@@ -163,7 +163,7 @@ impl<'a> Builder<'a> {
     }
 }
 
-pub(super) struct Built {
+pub(crate) struct Built {
     pub table: Arc<Table>,
     pub written: Written,
     rules: Vec<Rule>,

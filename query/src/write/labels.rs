@@ -34,14 +34,14 @@ pub(super) fn check_not_lowered(scope: &Scope, before: &ArrayRef, rows: &RecordB
 
 /// What becomes of a new version that is given a lower classification than its record has.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lowering {
+pub(crate) enum Lowering {
     ForAdmins,
     /// It keeps the record's, whoever writes it. Whoever sends a consumer a message is no admin.
     Ignored,
 }
 
 /// Gives new versions the labels of those that they replace, or else of those of their key that have not ended.
-pub(super) struct Heir {
+pub(crate) struct Heir {
     existing: TableReader,
     made_at: Timestamp,
     key: Vec<Field>,

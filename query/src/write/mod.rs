@@ -3,7 +3,7 @@
 //! It goes in two steps. [`prepare`] or [`fill`] makes the rows. [`Prepared::settle`] checks their keys against a
 //! snapshot; rows that did not come from the table can be settled again on a later one, without being made again.
 
-mod builder;
+pub(crate) mod builder;
 mod consume;
 mod formulas;
 mod groups;
@@ -37,6 +37,7 @@ use self::builder::Built;
 use self::insert::{insert, source_rows};
 use self::replace::Target;
 use self::returning::Returning;
+pub(crate) use self::rights::check_own_rows;
 pub(crate) use self::shape::Input;
 use crate::output::shown_name;
 use crate::plan::{Planner, run};
@@ -107,6 +108,20 @@ pub async fn prepare(scope: &Scope, write: &Write) -> Result<Prepared> {
         }
     }
     Ok(Prepared { tables, returning, of_stream: None })
+}
+
+/// For a write that is made in this scope.
+pub(crate) fn empty_request(scope: &Scope) -> Result<CommitRequest> {
+    let branch = scope.branch()?;
+    Ok(CommitRequest {
+        branch: branch.id.0,
+        epoch: branch.snapshot.epoch.0,
+        snapshot: branch.snapshot.head.0,
+        catalog_version: scope.catalog.version,
+        provenance: Some(scope.provenance()),
+        asynchronous: scope.settings.durability == Durability::Async,
+        ..CommitRequest::default()
+    })
 }
 
 /// The columns of a write's result.
@@ -243,17 +258,7 @@ impl Prepared {
 
     /// Checks the keys, works out `RETURNING`, and says what to ask of the writer.
     pub async fn settle(&self, scope: &Scope) -> Result<Settled> {
-        let branch = scope.branch()?;
-        let mut request = CommitRequest {
-            branch: branch.id.0,
-            epoch: branch.snapshot.epoch.0,
-            snapshot: branch.snapshot.head.0,
-            catalog_version: scope.catalog.version,
-            provenance: Some(scope.provenance()),
-            asynchronous: scope.settings.durability == Durability::Async,
-            ..CommitRequest::default()
-        };
-        let provisional = scope.provisional_stamp();
+        let (mut request, provisional) = (empty_request(scope)?, scope.provisional_stamp());
         let closing = self.tables[0].settle(scope, &provisional, &mut request).await?;
         for other in &self.tables[1..] {
             other.settle(scope, &provisional, &mut request).await?;

@@ -71,7 +71,7 @@ fn new_version(scope: &Scope, table: &Table, alias: &str, change: &Assignments) 
             shown(end.name())
         );
     }
-    let kept = table.fields.iter().cloned().chain(LABELS.map(SystemField::field));
+    let kept = table.stored_fields().cloned().chain(LABELS.map(SystemField::field));
     let kept = kept.filter(|field| !assigned.iter().any(|input| input.is(field.id)));
     let kept: Vec<_> = kept.map(|field| (stored(&field), Input::Field(field))).collect();
     let assigned = change.values.iter().zip(assigned).map(|((name, value), input)| match &input {

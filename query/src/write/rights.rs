@@ -23,12 +23,23 @@ pub(super) fn of_insert(on_conflict: &OnConflict) -> Vec<Right> {
     }
 }
 
+pub(crate) fn check_own_rows(table: &Table) -> Result<()> {
+    if table.derivation.is_some() {
+        refuse!(
+            WrongKind,
+            "{} is derived data, which is read-only; change the table that it comes of",
+            shown(&table.name)
+        );
+    }
+    Ok(())
+}
+
 /// A topic's messages are never replaced, and none is skipped after it has got its offset.
 pub(super) fn check_appends(table: &Table, on_conflict: &OnConflict) -> Result<()> {
     if table.topic.is_some() && !matches!(on_conflict, OnConflict::Refuse) {
         refuse!(WrongKind, "{} is a topic, which is append-only: it takes a plain INSERT", shown(&table.name));
     }
-    Ok(())
+    check_own_rows(table)
 }
 
 /// Checks the grants. As in PostgreSQL, a write that reads its table's fields needs `SELECT`; returns whether it does.

@@ -45,6 +45,9 @@ impl Input {
             (Ok(field), _) if field.is_offset() => {
                 refuse!(Generated, "a topic's commit assigns _offset, which cannot be given")
             }
+            (Ok(field), _) if field.embedding.is_some() => {
+                refuse!(Generated, "field {} is embedded by the indexer, and cannot be given", shown(name))
+            }
             (Ok(field), _) => Ok(Self::Field(field.clone())),
             (_, Some(SystemField::ValidFrom | SystemField::ValidTo)) if table.topic.is_some() => {
                 refuse!(Generated, "a message is valid from its commit for as long as its topic retains it")

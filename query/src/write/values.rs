@@ -152,7 +152,7 @@ async fn evaluate(scope: &Scope, cell: &Expr, ty: &Type) -> Result<(ArrayRef, bo
         let planner = Planner::new(scope);
         let value = planner.expression(cell.clone(), &nothing)?;
         let is_json = json::holds_json(&value.to_field(&nothing).refused()?.1);
-        if !has_subquery(&value) {
+        if !has_subquery(&value) && !scope.notes.has_embedding() {
             return Ok((
                 planner.formula(value, &nothing)?.evaluate(&ipc::batch(Arc::new(Schema::empty()), Vec::new(), 1)?)?,
                 is_json,

@@ -335,7 +335,7 @@ impl Call<'_> {
         let altered = define::checked_table(definition).zip(branch);
         let altered = altered.and_then(|(name, branch)| Some(self.reader.catalog().find(branch, name)?.id().0));
         if let Some(table) = altered.filter(|table| work.written.iter().any(|written| written.table == *table)) {
-            self.interrupt.guard(define::propose(&self.scope_in(work).await?, definition)).await?;
+            self.interrupt.guard(define::propose(&self.scope_in(work).await?, definition, None)).await?;
             work.altered.push((table, work.steps.len()));
             // Its earlier statements did not tell the values of a new unique index.
             merge_footprint(&mut work.checked, Footprint { table, whole: true, keys: Vec::new() });

@@ -1,0 +1,169 @@
+//! Graphs: their side files, walks over them, and programs on all their nodes.
+//!
+//! No answer depends on how the edges are stored, or on an edge or a node that is not allowed. Ties go by key.
+
+mod csr;
+mod nodes;
+mod pregel;
+mod walks;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, UInt32Array};
+use arrow::buffer::BooleanBuffer;
+use arrow::compute::{interleave, take};
+use quire_model::convert::convert;
+use quire_model::{Result, Type, refuse};
+use roaring::RoaringBitmap;
+
+pub use self::csr::Csr;
+pub use self::nodes::Nodes;
+pub use self::pregel::{components, pagerank};
+pub use self::walks::{path, reach};
+
+/// Says whether the work's caller has left.
+pub type GivenUp<'a> = &'a (dyn Fn() -> bool + Sync);
+
+fn go_on(given_up: GivenUp) -> Result<()> {
+    if given_up() {
+        refuse!(Cancelled, "nobody waits for the graph's answer");
+    }
+    Ok(())
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Way {
+    Out,
+    In,
+}
+
+/// One part's rows among a graph's.
+pub struct Span {
+    pub first: u32,
+    /// `None` if all are.
+    pub allowed: Option<RoaringBitmap>,
+}
+
+/// A graph as one read sees it. The large half is shared with every other read, and the recent half is its own.
+pub struct Graph {
+    shared: Arc<Csr>,
+    recent: Arc<Csr>,
+    /// The number here of each node of `recent`, and the way back.
+    from_recent: Vec<u32>,
+    to_recent: HashMap<u32, u32>,
+    /// For each node that `shared` lacks: its number in `recent`, and the first node of `shared` that comes after it.
+    added: Vec<(u32, u32)>,
+    /// The rows of `recent` follow those of `shared`. Empty if every row is allowed.
+    spans: Vec<Span>,
+    /// By node.
+    pub visible: BooleanBuffer,
+}
+
+impl Graph {
+    /// No node is visible yet.
+    pub fn new(shared: Arc<Csr>, recent: Arc<Csr>, mut spans: Vec<Span>) -> Result<Self> {
+        let (mut from_recent, mut added) = (Vec::new(), Vec::new());
+        for (side, keys) in recent.nodes.sides().iter().enumerate() {
+            for found in shared.nodes.find(side, keys)? {
+                added.extend(found.err().map(|next| (from_recent.len() as u32, next)));
+                from_recent.push(found.unwrap_or_else(|_| shared.nodes.count() + added.len() as u32 - 1));
+            }
+        }
+        if spans.iter().all(|span| span.allowed.is_none()) {
+            spans.clear();
+        }
+        let visible = BooleanBuffer::new_unset(shared.nodes.count() as usize + added.len());
+        let to_recent = from_recent.iter().copied().zip(0..).collect();
+        Ok(Self { shared, recent, from_recent, to_recent, added, spans, visible })
+    }
+
+    /// Nodes are numbered below this. Not every number is a node of what the read sees.
+    pub fn numbers(&self) -> u32 {
+        self.visible.len() as u32
+    }
+
+    /// With those that are not allowed.
+    pub fn rows(&self) -> usize {
+        self.shared.rows() as usize + self.recent.rows() as usize
+    }
+
+    /// The keys, on one side, of the nodes that only recent edges have.
+    pub fn added_keys(&self, side: usize) -> Result<ArrayRef> {
+        let places = self.added.iter().map(|(own, _)| self.recent.nodes.place(*own)).filter(|place| place.0 == side);
+        Ok(take(&self.recent.nodes.0[side], &UInt32Array::from_iter_values(places.map(|place| place.1)), None)?)
+    }
+
+    /// The number of each key that an edge has, allowed or not.
+    pub fn find(&self, side: usize, keys: &dyn Array) -> Result<Vec<Option<u32>>> {
+        let both = self.shared.nodes.find(side, keys)?.into_iter().zip(self.recent.nodes.find(side, keys)?);
+        Ok(both.map(|(shared, recent)| shared.or(recent.map(|own| self.from_recent[own as usize])).ok()).collect())
+    }
+
+    /// Which half has the node's key, on which side, and where.
+    fn place(&self, node: u32) -> (usize, (usize, u32)) {
+        match node.checked_sub(self.shared.nodes.count()) {
+            None => (0, self.shared.nodes.place(node)),
+            Some(added) => (1, self.recent.nodes.place(self.added[added as usize].0)),
+        }
+    }
+
+    pub fn side_of(&self, node: u32) -> usize {
+        self.place(node).1.0
+    }
+
+    /// As values of the type.
+    pub fn keys(&self, nodes: &[u32], ty: &Type) -> Result<ArrayRef> {
+        let sources = Vec::from_iter(self.shared.nodes.0.iter().chain(&self.recent.nodes.0));
+        let (mut wanted, mut places) = (vec![Vec::new(); sources.len()], Vec::with_capacity(nodes.len()));
+        for (half, (side, place)) in nodes.iter().map(|node| self.place(*node)) {
+            let source = half * sources.len() / 2 + side;
+            places.push((source, wanted[source].len()));
+            wanted[source].push(place);
+        }
+        let taken =
+            sources.into_iter().zip(wanted).map(|(keys, own)| convert(&take(keys, &UInt32Array::from(own), None)?, ty));
+        let taken = taken.collect::<Result<Vec<_>>>()?;
+        Ok(interleave(&Vec::from_iter(taken.iter().map(AsRef::as_ref)), &places)?)
+    }
+
+    /// Sorts as the nodes' sides and keys do.
+    fn order(&self, node: u32) -> u64 {
+        let added = node.checked_sub(self.shared.nodes.count()).map(|added| self.added[added as usize]);
+        let (own, next) = added.unwrap_or((u32::MAX, node));
+        u64::from(next) << 32 | u64::from(own)
+    }
+
+    #[inline]
+    fn allows(&self, row: u32) -> bool {
+        self.spans.is_empty() || {
+            let span = &self.spans[self.spans.partition_point(|span| span.first <= row) - 1];
+            span.allowed.as_ref().is_none_or(|allowed| allowed.contains(row - span.first))
+        }
+    }
+
+    /// Calls `each` with the other end and the row of every edge of a visible node that counts.
+    #[inline]
+    pub fn edges(&self, node: u32, way: Way, mut each: impl FnMut(u32, u32)) {
+        let mut offer = |other: u32, row: u32| {
+            if self.visible.value(other as usize) && self.allows(row) {
+                each(other, row);
+            }
+        };
+        if node < self.shared.nodes.count() {
+            let shared = &self.shared.ways[way as usize];
+            shared.span(node).for_each(|place| offer(shared.ends[place], shared.rows[place]));
+        }
+        if let Some(own) = Some(&self.to_recent).filter(|all| !all.is_empty()).and_then(|all| all.get(&node)) {
+            let (recent, first) = (&self.recent.ways[way as usize], self.shared.rows());
+            recent.span(*own).for_each(|at| offer(self.from_recent[recent.ends[at] as usize], first + recent.rows[at]));
+        }
+    }
+
+    /// Whether it is the end of an edge that counts.
+    pub fn has(&self, node: u32) -> bool {
+        let mut has_edge = false;
+        [Way::Out, Way::In].into_iter().for_each(|way| self.edges(node, way, |_, _| has_edge = true));
+        has_edge && self.visible.value(node as usize)
+    }
+}
