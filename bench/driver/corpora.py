@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 
 from driver import process
 from driver.setup import Setup
+from driver.systems import onnx
 
 Vectors: TypeAlias = NDArray[np.float32]
 Rows: TypeAlias = NDArray[np.int64]
 
-MODEL = "Xenova/all-MiniLM-L6-v2"
 QUERIES = 1000
 LONG_WORDS = 300
 
@@ -61,30 +61,15 @@ def text_queries(texts: list[str], without_commonest: int = 0) -> list[str]:
     return [" ".join(words[(start := chance.randrange(len(words) - 2)) : start + 3]) for words in chosen]
 
 
-def _embedded(texts: list[str]) -> Vectors:
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Padding, Tokenizer
-
-    defined = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
-    defined.padding = Padding()
-    tokenizer = defined.compile()
-    model = onnxruntime.InferenceSession(hf_hub_download(MODEL, "onnx/model_quantized.onnx"))
-    vectors, by_length = np.zeros((len(texts), 384), np.float32), np.argsort([len(text) for text in texts])
-    for batch in np.array_split(by_length, len(texts) // 64):
-        encoded = tokenizer.encode_batch([texts[row] for row in batch])
-        ids, mask = np.array([each.ids for each in encoded]), np.array([each.attention_mask for each in encoded])
-        states = model.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": 0 * ids})[0]
-        vectors[batch] = (states * mask[..., None]).sum(axis=1)
-    vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    return vectors
+def distinct_glosses(setup: Setup, count: int) -> list[str]:
+    return random.Random(3).sample(sorted(set(glosses(setup))), count)
 
 
 def embeddings(setup: Setup) -> tuple[list[str], Vectors, Vectors]:
     """The glosses and their vectors, less some whose vectors are the queries."""
     texts, path = glosses(setup), setup.cache / "data/glosses-minilm.npy"
     if not path.exists():
-        np.save(path.with_stem("partial"), _embedded(texts))
+        np.save(path.with_stem("partial"), onnx.Model(onnx.QUANTIZED).embed(texts, batch_texts=64))
         path.with_stem("partial").rename(path)
     vectors, order = np.load(path), np.random.default_rng(1).permutation(len(texts))
     kept = np.sort(order[QUERIES:][: int(len(texts) * setup.scale)])

@@ -25,6 +25,8 @@ def describe(setup: Setup) -> list[str]:
         f"DataFusion {version('datafusion')}",
         f"faiss {version('faiss-cpu')}",
         f"Tantivy {version('tantivy')}",
+        f"ONNX Runtime {version('onnxruntime')}",
+        f"igraph {version('igraph')}",
         f"tpchgen-cli {version('tpchgen-cli')}",
     ]
     return [

@@ -11,6 +11,7 @@ use futures::TryStreamExt;
 use futures::future::try_join_all;
 use quire_cli::client::{Client, Prepared, UpdateHandle};
 use serde_json::{Value, json};
+use tokio::time::sleep_until;
 use tokio_postgres::types::{IsNull, ToSql, Type, to_sql_checked};
 
 use crate::{Outcome, on_wire, percentile};
@@ -19,6 +20,7 @@ use crate::{Outcome, on_wire, percentile};
 const STRIDE: i64 = 2_654_435_761;
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Repeat {
     /// `$1` is a key, and `$2` a text of 100 bytes. A query's first column is a bigint
     #[arg(long)]
@@ -27,6 +29,12 @@ pub struct Repeat {
     clients: i64,
     #[arg(long)]
     seconds: f64,
+    /// Goes on for longer, if need be, to make this many calls
+    #[arg(long, default_value_t = 0)]
+    calls: i64,
+    /// Calls a second; otherwise each follows the last at once
+    #[arg(long)]
+    rate: Option<f64>,
     /// Scatters the keys below this number; otherwise each is new
     #[arg(long)]
     keys: Option<i64>,
@@ -42,12 +50,15 @@ fn parameters(path: &str) -> Outcome<RecordBatch> {
     Ok(quire_model::ipc::decode(std::fs::read(path)?.into())?.1.pop().ok_or("the stream has no batch")?)
 }
 
-/// One row of a column of texts or of vectors, in PostgreSQL's and pgvector's binary form.
+/// One row of a column of integers, texts or vectors, in PostgreSQL's and pgvector's binary form.
 #[derive(Debug)]
 struct Cell<'a>(&'a ArrayRef, usize);
 
 impl ToSql for Cell<'_> {
     fn to_sql(&self, ty: &Type, out: &mut BytesMut) -> Outcome<IsNull> {
+        if let Some(numbers) = self.0.as_primitive_opt::<Int64Type>() {
+            return numbers.value(self.1).to_sql(ty, out);
+        }
         let Some(vectors) = self.0.as_fixed_size_list_opt() else {
             return self.0.as_string::<i32>().value(self.1).to_sql(ty, out);
         };
@@ -86,7 +97,8 @@ struct Tally {
 
 impl Repeat {
     pub fn new(statement: &str, clients: i64, seconds: f64, keys: Option<i64>) -> Self {
-        Self { statement: statement.into(), clients, seconds, keys, among: Vec::new(), parameters: None }
+        let statement = statement.into();
+        Self { statement, clients, seconds, calls: 0, rate: None, keys, among: Vec::new(), parameters: None }
     }
 
     fn is_query(&self) -> bool {
@@ -98,6 +110,17 @@ impl Repeat {
             0 => self.keys.map_or(step, |keys| step * STRIDE % keys),
             listed => self.among[(step * STRIDE % listed) as usize],
         }
+    }
+
+    /// Waits until a call is due, and says when its latency starts. One that a slow call held up counts that wait.
+    async fn turn(&self, started: Instant, step: i64) -> Instant {
+        let Some(rate) = self.rate else { return Instant::now() };
+        let due = started + Duration::from_secs_f64(step as f64 / rate);
+        if due <= Instant::now() {
+            return due;
+        }
+        sleep_until(due.into()).await;
+        Instant::now()
     }
 
     async fn prepare(&self, url: &str, user: &str, password: &str) -> Outcome<Prepare> {
@@ -168,10 +191,10 @@ impl Repeat {
         let runs = connections.into_iter().zip(0..).map(async |(mut prepared, first)| {
             let mut tally = Tally::default();
             for step in (first..).step_by(self.clients as usize) {
-                let sent = Instant::now();
+                let sent = self.turn(started, step).await;
                 self.once(&mut prepared, self.key(step), &mut tally).await?;
                 tally.latencies.push(sent.elapsed());
-                if started.elapsed() >= length {
+                if started.elapsed() >= length && step + self.clients >= self.calls {
                     break;
                 }
             }

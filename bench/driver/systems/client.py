@@ -57,7 +57,7 @@ class Client:
         flags += ["--among", ",".join(map(str, among))] if among else []
         return Repeats(**json.loads(self._call("repeat", *flags, *([] if keys is None else ["--keys", str(keys)]))))
 
-    def repeat_with(self, statement: str, seconds: float, parameters: pa.RecordBatch) -> Repeats:
+    def repeat_with(self, statement: str, seconds: float, parameters: pa.RecordBatch, *more: str) -> Repeats:
         """Each call takes one row of the parameters."""
         with self.setup.folder("parameters") as folder:
             with pa.ipc.new_stream(folder / "rows", parameters.schema) as stream:
@@ -72,7 +72,12 @@ class Client:
                 "--keys",
                 str(len(parameters)),
             ]
-            return Repeats(**json.loads(self._call("repeat", *flags, "--parameters", str(folder / "rows"))))
+            return Repeats(**json.loads(self._call("repeat", *flags, *more, "--parameters", str(folder / "rows"))))
+
+    def once_each(self, statement: str, parameters: pa.RecordBatch, rate: float | None = None) -> Repeats:
+        """One call for each row of the parameters, at `rate` a second or else without a pause."""
+        pace = [] if rate is None else [f"--rate={rate}"]
+        return self.repeat_with(statement, 0, parameters, f"--calls={len(parameters)}", *pace)
 
     def query(self, sql: str) -> tuple[float, pa.Table]:
         """The seconds and the answer of one run of a prepared statement, with the result cache off."""

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet
+
 from driver import process
 from driver.errors import BenchError
 from driver.measure import timed
@@ -50,6 +53,11 @@ class Quire:
         """The seconds until the load is acknowledged, and so durable."""
         self.sql(table.create())
         return timed(lambda: self.call("load", str(csv), "--into", table.name))[0]
+
+    def load_rows(self, table: str, rows: pa.Table) -> None:
+        with self.client.setup.folder("rows") as folder:
+            pyarrow.parquet.write_table(rows, folder / "rows.parquet")
+            self.call("load", str(folder / "rows.parquet"), "--into", table)
 
     def copy(self, table: Table, csv: Path) -> float:
         """As `load`, by `psql`."""

@@ -8,9 +8,12 @@ from driver.workloads import (
     access,
     cluster,
     counter,
+    embed,
+    graphs,
     growth,
     history,
     inserts,
+    lazy,
     load,
     pgbench,
     pgsearch,
@@ -20,6 +23,7 @@ from driver.workloads import (
     text,
     tpch,
     vectors,
+    views,
 )
 
 WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
@@ -39,5 +43,9 @@ WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "pgsearch": pgsearch.run,
     "kafka": streams.run_kafka,
     "groups": streams.run_groups,
+    "lazy": lazy.run,
+    "views": views.run,
+    "embed": embed.run,
+    "graphs": graphs.run,
     "cluster": cluster.run,
 }

@@ -37,7 +37,7 @@ Search = Callable[[float], Repeats]
 def run(setup: Setup, report: Report) -> None:
     docs = searches.Docs(setup)
     with quire.start(setup) as node, postgresql.start(setup) as peer:
-        docs.load(setup, node)
+        docs.load(node)
         _load(peer, docs)
         settle()
         _text(setup, report, node.wire.client, peer.client, docs.texts)

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet
 
 from driver import corpora
 from driver.errors import BenchError
@@ -34,15 +33,12 @@ class Docs:
         self.share = np.full(len(glosses), 100)
         self.share[self.visible[10]], self.share[self.visible[1]] = 10, 1
 
-    def load(self, setup: Setup, node: quire.Quire) -> None:
+    def load(self, node: quire.Quire) -> None:
         node.sql(f"""CREATE TABLE docs (id int PRIMARY KEY, share int, body string, v vector({self.points.shape[1]}));
             DEFINE INDEX by_words ON docs FIELDS body SEARCH; DEFINE INDEX by_meaning ON docs FIELDS v VECTOR cosine;
             DEFINE USER ada PASSWORD '{node.client.password}'; GRANT SELECT ON docs TO ada""")
         ids, points = np.arange(len(self.texts)), vector_column(self.points)
-        with setup.folder("docs") as folder:
-            table = pa.table({"id": ids, "share": self.share, "body": self.texts, "v": points})
-            pyarrow.parquet.write_table(table, folder / "docs.parquet")
-            node.call("load", str(folder / "docs.parquet"), "--into", "docs")
+        node.load_rows("docs", pa.table({"id": ids, "share": self.share, "body": self.texts, "v": points}))
         node.sql("FLUSH; WAIT FOR INDEXER")
 
     def show(self, node: quire.Quire, percent: int) -> str:
@@ -65,7 +61,7 @@ def run(setup: Setup, report: Report) -> None:
     with quire.start(setup) as node, setup.folder("searches") as folder:
         for name, lines in (("texts", docs.texts), ("queries", words)):
             (folder / name).write_text("".join(f"{line}\n" for line in lines))
-        docs.load(setup, node)
+        docs.load(node)
         measure("a statement that reads no table", node.client, "SELECT length($1)::bigint", ["0"])
         for percent, allowed in docs.visible.items():
             client = replace(node.client, user=docs.show(node, percent))
