@@ -14,10 +14,16 @@ use datafusion::logical_expr::{
 use quire_model::Type;
 
 use super::expressions::{binary, type_of};
+use super::extremes;
 use super::functions::Cast;
 
 /// `input` is the schema that the plan's expressions read.
-pub(super) fn conform(plan: LogicalPlan, input: &DFSchema) -> Planned<LogicalPlan> {
+pub(super) fn conform(mut plan: LogicalPlan, input: &DFSchema) -> Planned<LogicalPlan> {
+    if let LogicalPlan::Aggregate(grouped) = &mut plan
+        && !grouped.group_expr.is_empty()
+    {
+        grouped.aggr_expr.iter_mut().for_each(|call| extremes::conform(call, input));
+    }
     let calls = match &plan {
         LogicalPlan::Aggregate(aggregate) => &aggregate.aggr_expr,
         LogicalPlan::Window(window) => &window.window_expr,

@@ -3,6 +3,7 @@
 mod aggregates;
 mod context;
 mod expressions;
+mod extremes;
 mod formula;
 mod functions;
 mod kernels;

@@ -106,7 +106,6 @@ pub(super) const TABLES: &[Table] = &[
     Table("pg_enum", 3501, none, "oid oid, enumtypid oid, enumsortorder float, enumlabel"),
     Table("pg_foreign_table", 3118, none, "ftrelid oid, ftserver oid, ftoptions text[]"),
     Table("pg_inherits", 2611, none, "inhrelid oid, inhparent oid, inhseqno int, inhdetachpending bool"),
-    Table("pg_matviews", 12002, none, "schemaname, matviewname, matviewowner, ispopulated bool, definition"),
     Table("pg_partitioned_table", 3350, none, "partrelid oid, partstrat char, partnatts int, partdefid oid"),
     Table(
         "pg_proc",

@@ -9,6 +9,11 @@ CREATE VIEW pg_catalog.pg_views AS
 SELECT n.nspname AS schemaname, c.relname AS viewname, 'root' AS viewowner, pg_get_viewdef(c.oid) AS definition
 FROM pg_catalog.pg_class c JOIN pg_catalog.pg_namespace n ON n.oid = c.relnamespace WHERE c.relkind = 'v';
 
+CREATE VIEW pg_catalog.pg_matviews AS
+SELECT 'public' AS schemaname, relname AS matviewname, 'root' AS matviewowner, true AS ispopulated,
+    pg_get_viewdef(oid) AS definition
+FROM pg_catalog.pg_class WHERE relkind = 'm';
+
 CREATE VIEW pg_catalog.pg_indexes AS
 SELECT 'public' AS schemaname, t.relname AS tablename, c.relname AS indexname, NULL::text AS tablespace,
     pg_get_indexdef(c.oid) AS indexdef

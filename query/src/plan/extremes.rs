@@ -1,0 +1,82 @@
+//! Grouped `min` and `max` of floats, in the order in which floats sort.
+//!
+//! DataFusion's start from the largest finite value, and take or drop a NaN by where it comes among the rows.
+
+use std::cmp::Ordering;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Float64Type};
+use datafusion::common::{DFSchema, Result as Planned};
+use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
+use datafusion::logical_expr::function::AccumulatorArgs;
+use datafusion::logical_expr::utils::AggregateOrderSensitivity;
+use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Expr, GroupsAccumulator, Signature};
+use datafusion_functions_aggregate_common::aggregate::groups_accumulator::prim_op::PrimitiveGroupsAccumulator;
+
+use super::expressions::type_of;
+
+pub(super) fn conform(call: &mut Expr, input: &DFSchema) {
+    match call {
+        Expr::Alias(alias) => conform(&mut alias.expr, input),
+        Expr::AggregateFunction(call)
+            if call.params.args.iter().all(|one| type_of(one, input) == DataType::Float64) =>
+        {
+            let extreme = match call.func.name() {
+                "min" => Extreme { plain: min_udaf(), wins: Ordering::Less },
+                "max" => Extreme { plain: max_udaf(), wins: Ordering::Greater },
+                _ => return,
+            };
+            call.func = Arc::new(extreme.into());
+        }
+        _ => {}
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Extreme {
+    plain: Arc<AggregateUDF>,
+    wins: Ordering,
+}
+
+impl AggregateUDFImpl for Extreme {
+    fn name(&self) -> &str {
+        self.plain.name()
+    }
+
+    fn signature(&self) -> &Signature {
+        self.plain.signature()
+    }
+
+    fn coerce_types(&self, given: &[DataType]) -> Planned<Vec<DataType>> {
+        Ok(given.into())
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Planned<DataType> {
+        Ok(DataType::Float64)
+    }
+
+    fn order_sensitivity(&self) -> AggregateOrderSensitivity {
+        AggregateOrderSensitivity::Insensitive
+    }
+
+    fn accumulator(&self, arguments: AccumulatorArgs) -> Planned<Box<dyn Accumulator>> {
+        self.plain.accumulator(arguments)
+    }
+
+    fn groups_accumulator_supported(&self, _: AccumulatorArgs) -> bool {
+        true
+    }
+
+    fn create_groups_accumulator(&self, _: AccumulatorArgs) -> Planned<Box<dyn GroupsAccumulator>> {
+        let wins = self.wins;
+        let keep = move |known: &mut f64, new: f64| {
+            if new.total_cmp(known) == wins {
+                *known = new;
+            }
+        };
+        // The two ends of the total order are NaNs.
+        let loser = f64::from_bits(if wins == Ordering::Less { u64::MAX >> 1 } else { u64::MAX });
+        let groups = PrimitiveGroupsAccumulator::<Float64Type, _>::new(&DataType::Float64, keep);
+        Ok(Box::new(groups.with_starting_value(loser)))
+    }
+}
