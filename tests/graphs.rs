@@ -57,12 +57,13 @@ async fn check(db: &Client, edges: &[Edge], random: &mut StdRng) {
         let found = pairs(db, &format!("SELECT * FROM graph::reach('e', {start}, {hops}, '{name}')")).await;
         assert_eq!((found.len(), BTreeMap::from_iter(found)), (near.len(), near), "{name} from {start}");
 
-        let path: Vec<(i64, i64)> =
-            pairs(db, &format!("SELECT node, cost::int FROM graph::path('e', {start}, {goal}, 'w') ORDER BY step"))
-                .await;
-        let ends = costs(edges, start).get(&goal).map(|cost| [(start, 0), (goal, *cost)]);
-        assert_eq!(path.first().zip(path.last()).map(|(first, last)| [*first, *last]), ends);
-        assert!(path.array_windows().all(|[a, b]| edges.contains(&(a.0, b.0, b.1 - a.1))), "{path:?}");
+        for (weight, edges) in [(", 'w'", edges), ("", &way(&[false]))] {
+            let query = format!("SELECT node, cost::int FROM graph::path('e', {start}, {goal}{weight}) ORDER BY step");
+            let path: Vec<(i64, i64)> = pairs(db, &query).await;
+            let ends = costs(edges, start).get(&goal).map(|cost| [(start, 0), (goal, *cost)]);
+            assert_eq!(path.first().zip(path.last()).map(|(first, last)| [*first, *last]), ends);
+            assert!(path.array_windows().all(|[a, b]| edges.contains(&(a.0, b.0, b.1 - a.1))), "{path:?}");
+        }
     }
     let nodes = BTreeSet::from_iter(edges.iter().flat_map(|edge| [edge.0, edge.1]));
     let firsts = nodes.iter().map(|node| (*node, *costs(&way(&[false, true]), *node).keys().next().unwrap()));

@@ -8,6 +8,7 @@ use arrow::datatypes::Int64Type;
 use datafusion::catalog::TableProvider;
 use quire_index::graph::{self, GivenUp, Graph, Way};
 use quire_model::catalog::Relation;
+use quire_model::convert::convert;
 use quire_model::names::shown;
 use quire_model::threads::blocking;
 use quire_model::{Field, Result, Table, Type, error, refuse};
@@ -43,13 +44,17 @@ struct Call {
     node: Type,
 }
 
-pub(crate) fn argument_types(scope: &Scope, program: &str, texts: &[Option<String>]) -> Option<Vec<Type>> {
-    let [src, dst] = scope.table(texts.first()?.as_ref()?).ok()?.ends().ok()?.map(|end| end.ty);
-    Some(match (program, texts.get(3).and_then(Option::as_deref)) {
-        ("path", _) => vec![Type::String, src, dst, Type::String],
-        (_, Some("in")) => vec![Type::String, dst, Type::Int],
-        _ => vec![Type::String, src, Type::Int, Type::String],
-    })
+pub(crate) fn argument_types(scope: &Scope, program: &str, texts: &[Option<String>]) -> Vec<Type> {
+    let ends = || Some(scope.table(texts.first()?.as_ref()?).ok()?.ends().ok()?.map(|end| end.ty));
+    // A key of any type can be given as text.
+    let [src, dst] = ends().unwrap_or([Type::String, Type::String]);
+    let start = match texts.get(3) {
+        _ if program == "path" => return vec![Type::String, src, dst, Type::String],
+        Some(Some(way)) if way.eq_ignore_ascii_case("in") => dst,
+        Some(None) if src != dst => Type::String,
+        _ => src,
+    };
+    vec![Type::String, start, Type::Int, Type::String]
 }
 
 pub(crate) fn call(
@@ -107,7 +112,8 @@ fn numbers(values: impl Iterator<Item = i64>) -> ArrayRef {
     Arc::new(Int64Array::from_iter_values(values))
 }
 
-type Weight = Box<dyn Fn(u32) -> f64 + Send>;
+/// An edge's weight, by its row, and what none is under.
+type Weight = (Box<dyn Fn(u32) -> f64 + Send>, f64);
 
 impl Call {
     async fn run(self: Arc<Self>, scope: Scope) -> Result<Vec<ArrayRef>> {
@@ -129,7 +135,7 @@ impl Call {
         let memory = reserve(&scope, NODE_BYTES * graph.numbers() as usize + edge_bytes * graph.rows())?;
         let weight = match self.given.text(3)?.filter(|_| self.program == Program::Path) {
             Some(name) => self.weights(&scope, &edges, &graph, &sight, &name).await?,
-            None => Box::new(|_| 1.0),
+            None => (Box::new(|_| 1.0) as _, 1.0),
         };
         let given_up = CancellationToken::new();
         let _if_dropped = given_up.clone().drop_guard();
@@ -157,7 +163,7 @@ impl Call {
             weights.0[(row - first) as usize]
         };
         if !has_bad {
-            return Ok(Box::new(weight));
+            return Ok((Box::new(weight), 0.0));
         }
         let (graph, name) = (graph.clone(), shown(name));
         let check = move || {
@@ -167,7 +173,7 @@ impl Call {
                 graph.edges(node as u32, Way::Out, |_, row| is_sound &= weight(row) >= 0.0);
             }
             is_sound
-                .then(|| Box::new(weight) as Weight)
+                .then(|| (Box::new(weight) as _, 0.0))
                 .ok_or_else(|| error!(BadParameter, "an edge's weight {name} is negative or NaN"))
         };
         blocking(check).await
@@ -175,7 +181,19 @@ impl Call {
 
     /// The node that an argument names on one side, if the graph has it.
     fn node(&self, graph: &Graph, place: usize, side: usize) -> Result<Option<u32>> {
-        let Some(key) = self.given.value(place, &self.sides[side].1.ty)? else { return Ok(None) };
+        let ty = &self.sides[side].1.ty;
+        let Some(key) = self.given.value(place, ty)? else { return Ok(None) };
+        // A value that had to be rounded is no key.
+        let finer = match ty {
+            Type::Int | Type::Decimal { .. } => Some(Type::Float),
+            Type::Date => Some(Type::Timestamp),
+            _ => None,
+        };
+        if let Some(finer) = finer
+            && self.given.value(place, &finer)? != Some(convert(&key, &finer)?)
+        {
+            return Ok(None);
+        }
         Ok(graph.find(side, &key)?[0].filter(|node| graph.has(*node)))
     }
 

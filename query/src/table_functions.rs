@@ -97,7 +97,7 @@ pub(crate) fn call(
 /// For a client that asks before it binds. `texts` has the arguments that are written as texts.
 pub(crate) fn argument_types(scope: &Scope, name: &str, texts: &[Option<String>]) -> Vec<Type> {
     match name.strip_prefix("graph::") {
-        Some(program) => graph::argument_types(scope, program, texts).unwrap_or_default(),
+        Some(program) => graph::argument_types(scope, program, texts),
         None if NAMES.contains(&name) => vec![Type::String; 2],
         None => Vec::new(),
     }

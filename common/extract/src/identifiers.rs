@@ -30,6 +30,14 @@ fn pattern(text: &str) -> Regex {
 
 static PHONE: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"\+[ (]?[0-9](?:[ \u{a0}\u{202f}.()/\-\u{2010}-\u{2013}]{0,3}[0-9]){6,19}"));
+/// What an email address does not run into, though its grammar would allow it: a URL's login, an image's scale, the
+/// punctuation of logs and URLs, and scripts that put no space beside a word.
+static NO_EMAIL: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(concat!(
+        r"://[^\s/@]*@|@[0-9.]+x\.(?:png|jpe?g|gif|svg|webp|avif)\b|[=?/&|{}]",
+        r"|[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\u{3000}-\u{30ff}\u{ff00}-\u{ffef}]+",
+    ))
+});
 static IBAN_START: LazyLock<Regex> = LazyLock::new(|| pattern("[A-Za-z]{2}[0-9]{2}"));
 static IP: LazyLock<Regex> = LazyLock::new(|| pattern("[0-9A-Fa-f:.]*[:.][0-9A-Fa-f:.]*"));
 
@@ -95,13 +103,14 @@ impl Kind {
 
     /// The distinct values in a text.
     pub fn find(self, text: &str) -> BTreeSet<String> {
-        let links = |kind| LinkFinder::new().kinds(&[kind]).links(text).map(|link| link.as_str());
+        let links = |kind, text| LinkFinder::new().kinds(&[kind]).links(text).map(|link| link.as_str());
         let starts = |pattern: &'static Regex| pattern.find_iter(text).filter(|at| !is_in_word(&text[..at.start()]));
         let mut found: BTreeSet<String> = match self {
             Self::Email => {
-                links(LinkKind::Email).map(|email| email.trim_start_matches(['\'', '`', '*']).to_lowercase()).collect()
+                let emails = NO_EMAIL.split(text).flat_map(|piece| links(LinkKind::Email, piece));
+                emails.map(|email| email.trim_start_matches(['\'', '`', '*']).to_lowercase()).collect()
             }
-            Self::Url => links(LinkKind::Url).filter_map(|url| Some(Url::parse(url).ok()?.into())).collect(),
+            Self::Url => links(LinkKind::Url, text).filter_map(|url| Some(Url::parse(url).ok()?.into())).collect(),
             Self::Phone => starts(&PHONE).filter_map(|at| longest(at.as_str(), &text[at.end()..], phone)).collect(),
             Self::Iban => {
                 // The longest has 34 characters, in groups of four.
@@ -137,13 +146,18 @@ mod tests {
 
     #[test]
     fn each_kind_has_one_spelling_and_a_near_miss_is_no_value() {
-        let cases: [(Kind, &str, &[&str]); 11] = [
+        let cases: [(Kind, &str, &[&str]); 12] = [
             (
                 Kind::Email,
                 "To 'Mara@Example.com', <mara@example.com>. Or é@example.org.",
                 &["mara@example.com", "é@example.org"],
             ),
-            (Kind::Email, "@handle, a@b, name at example.com", &[]),
+            (
+                Kind::Email,
+                "to=a@example.com https://example.com/x?m=b@example.com&n=1 連絡はc+d@example.jpまで",
+                &["a@example.com", "b@example.com", "c+d@example.jp"],
+            ),
+            (Kind::Email, "@handle, a@b, name at example.com, logo@2x.png, postgres://u:pw@db.example.com/x", &[]),
             (Kind::Phone, "+44 20 7946 0958 12 times, or +44 (0)20-7946-0958.", &["+442079460958"]),
             (Kind::Phone, "(+1 (202) 555-0143), tel:+39 06 6988 4857", &["+12025550143", "+390669884857"]),
             (Kind::Phone, "020 7946 0958, +44 20 794, 1+442079460958, +999 1234 5678", &[]),

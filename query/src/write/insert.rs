@@ -31,7 +31,9 @@ pub(super) async fn source_rows(
             names => Input::all(table, names.iter().map(String::as_str))?,
         };
         if inputs.len() != width {
-            refuse!(Syntax, "the INSERT has {width} values for {} fields", inputs.len());
+            let has_embedded = names.is_empty() && table.fields.iter().any(|field| field.embedding.is_some());
+            let hint = if has_embedded { "; an embedded field takes none" } else { "" };
+            refuse!(Syntax, "the INSERT has {width} values for {} fields{hint}", inputs.len());
         }
         Result::<_>::Ok(inputs)
     };

@@ -49,13 +49,12 @@ struct Search {
     way: Way,
     steps: HashMap<u32, Step>,
     open: BinaryHeap<Reverse<(u64, u64, u32)>>,
-    settled: usize,
 }
 
 impl Search {
     fn new(start: u32, way: Way) -> Self {
         let steps = [(start, Step { cost: 0.0, from: start, weight: 0.0 })].into();
-        Self { way, steps, open: [Reverse((0, 0, start))].into(), settled: 0 }
+        Self { way, steps, open: [Reverse((0, 0, start))].into() }
     }
 
     /// The least cost of a node that is still open.
@@ -77,25 +76,25 @@ impl Search {
     }
 }
 
-/// Each node of a cheapest path, with the cost so far. Empty if there is none. No weight is negative, and an edge with
-/// an infinite one is not taken.
+/// Each node of a cheapest path, with the cost so far. Empty if there is none. No weight is under `lightest`, which is
+/// not negative, and an edge with an infinite one is not taken.
 pub fn path(
     graph: &Graph,
     [from, to]: [u32; 2],
-    weight: impl Fn(u32) -> f64,
+    (weight, lightest): (impl Fn(u32) -> f64, f64),
     given_up: GivenUp,
 ) -> Result<Vec<(u32, f64)>> {
     let (mut forward, mut backward) = (Search::new(from, Way::Out), Search::new(to, Way::In));
     // The cheapest node that both have come to.
     let mut meeting = (from == to).then_some((0, 0, from));
+    // A path on which they have not met has an edge between two nodes that are not settled.
     while let Some((ahead, behind)) = forward.least().zip(backward.least())
-        && meeting.is_none_or(|(cost, ..)| ahead + behind < f64::from_bits(cost))
+        && meeting.is_none_or(|(cost, ..)| ahead + lightest + behind < f64::from_bits(cost))
     {
         go_on(given_up)?;
-        let (own, other) =
-            if forward.settled <= backward.settled { (&mut forward, &backward) } else { (&mut backward, &forward) };
+        let is_forward = forward.steps.len() <= backward.steps.len();
+        let (own, other) = if is_forward { (&mut forward, &backward) } else { (&mut backward, &forward) };
         let Some(Reverse((so_far, _, node))) = own.open.pop() else { break };
-        own.settled += 1;
         graph.edges(node, own.way, |next, row| {
             let (weight, order) = (weight(row), graph.order(next));
             let cost = f64::from_bits(so_far) + weight;
