@@ -12,6 +12,7 @@ import pytest
 
 from client import Client, refused
 from cluster import HOST, Cluster, address
+from endpoint import Endpoint
 from program import wait_for
 from test_tls import issue
 
@@ -50,6 +51,29 @@ def test_a_stranger_a_twin_and_a_wrong_store_are_refused_with_the_reason(program
             assert reason in cluster.node(roles, **variables).program.refusal("serve")
     reader.quire("sql", "-c", FILL)
     assert keys(first) == [1, 2] and named(first, "live") == {first.name, reader.name}
+
+
+def test_derived_data_is_caught_up_by_the_next_indexer(cluster):
+    cluster.start("coordinator")
+    _, indexer, reader = (cluster.node(role).start() for role in ["writer", "indexer", "reader"])
+    rows = "INSERT INTO t SELECT value, value % 3, 'to u' || value || '@example.com' FROM range({}, {})"
+    with Endpoint() as endpoint, Client(reader.url) as db:
+        db.run(
+            f"DEFINE MODEL m FROM '{endpoint.url}' WITH (api_key = 'k')",
+            "DEFINE TABLE t (k int PRIMARY KEY, g int, body string)",
+            "DEFINE FIELD e ON t EMBED body USING m",
+            "DEFINE EXTRACTOR x ON t FIELDS body DETECT email",
+            "DEFINE MATERIALIZED VIEW v AS SELECT g, count(*) AS n FROM t GROUP BY g",
+            rows.format(0, 300),
+            "WAIT FOR INDEXER",
+            rows.format(300, 900),
+        )
+        indexer.kill()
+        db.run("DELETE FROM t WHERE k < 30")
+        assert db.value("SELECT count(*) FROM t") == 870
+        cluster.node("indexer").start()
+        counts = "SELECT count(e), (SELECT count(*) FROM x), (SELECT sum(n) FROM v) FROM t"
+        wait_for(lambda: db.rows(counts) == [(870, 870, 870)], "the new indexer to catch up")
 
 
 def test_a_store_that_ignores_create_only_put_is_refused(program):
