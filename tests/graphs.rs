@@ -7,6 +7,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::machine::Machine;
 use crate::node::{Client, Running, run, seed, tiny_limits, usual_limits};
+use crate::shortcuts::{answer, parameters, prepare};
 
 const NODES: i64 = 24;
 
@@ -113,6 +114,44 @@ fn reach_paths_ranks_and_components_equal_those_of_a_model() {
             assert!(machine.count(".graph") > 0);
             node.cut_power().await;
         }
+    });
+}
+
+#[test]
+fn a_prepared_path_skips_planning_and_answers_as_a_planned_one() {
+    run(async {
+        let node = Running::start(&Machine::new(), usual_limits()).await.unwrap();
+        let root = node.connect();
+        root.run(
+            "DEFINE TABLE n (id int PRIMARY KEY); DEFINE EDGE e FROM n TO n (w int); DEFINE USER ada;
+            INSERT INTO n SELECT value FROM range(30); GRANT SELECT ON n TO ada;
+            INSERT INTO e SELECT value % 30, value * value % 29, value % 4 FROM range(70);
+            DEFINE VIEW v AS SELECT * FROM graph::path('e', 2, 9)",
+        )
+        .await;
+        let ada = node.connect_as("ada");
+        let queries = [
+            ("SELECT node FROM graph::path('e', $1, $2) ORDER BY step", true),
+            ("SELECT p.cost AS c, * FROM graph::path('e', $2::int, $1, 'w') AS p", true),
+            ("SELECT node FROM graph::path('e', $1, $2) ORDER BY step DESC", false),
+            ("SELECT node AS step FROM graph::path('e', $1, $2) ORDER BY 1", false),
+            ("SELECT node FROM graph::path('e', $1, $2) WHERE step > 0", false),
+            ("SELECT node FROM v", false),
+        ];
+        let (random, prepared) = (&mut StdRng::seed_from_u64(seed()), queries.map(|(text, _)| prepare(text)));
+        for change in ["SELECT 1", "GRANT SELECT ON e TO ada", "DEFINE POLICY p ON n USING (id % 5 <> 0)"] {
+            root.run(change).await;
+            for ((text, is_hot), prepared) in queries.iter().zip(&prepared) {
+                for (round, client) in [&root, &root, &ada, &ada, &ada].into_iter().enumerate() {
+                    let given = parameters(&"kk"[..prepared.parameters.len()], random);
+                    let (found, is_whole) = answer(client, prepared, &given).await;
+                    assert_eq!(found, answer(client, &prepare(text), &given).await.0, "{text}: {given:?}");
+                    assert!(round == 0 || is_whole == (*is_hot && found.is_ok()), "{text}: {given:?}");
+                }
+            }
+        }
+        assert_eq!(root.refusal("SELECT * FROM graph::reach('e', 1, 1.5)").await, "22023");
+        node.cut_power().await;
     });
 }
 

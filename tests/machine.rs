@@ -192,7 +192,7 @@ impl DiskFile for OpenFile {
     }
 
     fn sync(&mut self) -> io::Result<()> {
-        drop(futures::executor::block_on(self.0.machine.stall.read()));
+        drop(futures_executor::block_on(self.0.machine.stall.read()));
         self.0.call(false, |state| {
             if state.fails_syncs {
                 return Err(io::Error::other("an injected fault"));

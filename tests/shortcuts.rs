@@ -76,14 +76,14 @@ fn parameter(kind: char, random: &mut StdRng) -> ArrayRef {
     }
 }
 
-fn parameters(kinds: &str, random: &mut StdRng) -> RecordBatch {
+pub fn parameters(kinds: &str, random: &mut StdRng) -> RecordBatch {
     let columns = Vec::from_iter(kinds.chars().map(|kind| parameter(kind, random)));
     let fields = columns.iter().map(|column| arrow::datatypes::Field::new("", column.data_type().clone(), true));
     ipc::batch(arrow::datatypes::Schema::new(Vec::from_iter(fields)).into(), columns, 1).unwrap()
 }
 
 /// With whether the rows were all there at once, as a plan's never are.
-async fn answer(client: &Client, statement: &Arc<Parsed>, given: &RecordBatch) -> (Answer, bool) {
+pub async fn answer(client: &Client, statement: &Arc<Parsed>, given: &RecordBatch) -> (Answer, bool) {
     let outcome = client.execute(statement, given.clone()).await;
     let is_whole = outcome.as_ref().is_ok_and(|outcome| outcome.count.is_some());
     let answer = async {
@@ -93,7 +93,7 @@ async fn answer(client: &Client, statement: &Arc<Parsed>, given: &RecordBatch) -
     (answer.await.map_err(|refusal| refusal.code.sqlstate()), is_whole)
 }
 
-fn prepare(text: &str) -> Arc<Parsed> {
+pub fn prepare(text: &str) -> Arc<Parsed> {
     parse(text).unwrap().into()
 }
 

@@ -19,7 +19,7 @@ use datafusion::logical_expr::{
     Volatility, lit,
 };
 use parking_lot::Mutex;
-use quire_embed::{Embedder, Endpoint, Local};
+use quire_embed::{Embedder, Endpoint, Local, Pace};
 use quire_model::convert::{convert, is_text};
 use quire_model::derived::Model;
 use quire_model::names::shown;
@@ -66,7 +66,7 @@ impl Engine {
         Ok((embedder, memory))
     }
 
-    pub(crate) async fn embed(&self, model: &Model, texts: &StringViewArray) -> Result<ArrayRef> {
+    pub(crate) async fn embed(&self, model: &Model, texts: &StringViewArray, pace: Pace) -> Result<ArrayRef> {
         let dimensions = model.stored.dimensions as u16;
         if texts.null_count() == texts.len() {
             return Ok(new_null_array(&Type::Vector(dimensions).arrow(), texts.len()));
@@ -78,7 +78,8 @@ impl Engine {
             let known = all.iter().find(|(known, _)| *known == model.stored).map(|(_, loaded)| loaded.clone());
             known.unwrap_or_else(|| all.push_mut((model.stored.clone(), Loaded::default())).1.clone())
         };
-        let embedded = async { loaded.get_or_try_init(|| self.load(model)).await?.0.embed(texts, dimensions).await };
+        let embedded =
+            async { loaded.get_or_try_init(|| self.load(model)).await?.0.embed(texts, dimensions, pace).await };
         embedded.await.map_err(|cause| cause.within(format_args!("model {}", shown(&model.name))))
     }
 }
@@ -116,7 +117,7 @@ impl Embed {
     }
 
     async fn vectors(&self, name: Option<&ScalarValue>, texts: &ArrayRef) -> Result<ArrayRef> {
-        self.scope.engine.embed(self.model(name)?, convert(texts, &Type::String)?.as_string_view()).await
+        self.scope.engine.embed(self.model(name)?, convert(texts, &Type::String)?.as_string_view(), Pace::Full).await
     }
 }
 

@@ -141,8 +141,7 @@ pub fn info(scope: &Scope, table: Option<&str>, troubles: &Troubles) -> Result<R
 
 /// Where a model comes from is for admins.
 fn told_of(scope: &Scope, model: &Model) -> String {
-    let (url, pin) =
-        (model.url.replace('\'', "''"), String::from_iter(model.fingerprint.iter().map(|byte| format!("{byte:02x}"))));
+    let (url, pin) = (model.url.replace('\'', "''"), hex::encode(&model.fingerprint));
     let from = if scope.is_admin { format!(" FROM '{url}', pinned by SHA-256 {pin}") } else { String::new() };
     format!("vector({}){from}", model.dimensions)
 }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use datafusion::logical_expr::Expr;
 use parking_lot::Mutex;
 use quire_model::CommitId;
 
@@ -19,6 +20,8 @@ struct Noted {
     has_embedding: bool,
     has_subqueries_by_row: bool,
     subqueries: usize,
+    has_relation: bool,
+    table_calls: Vec<(String, Vec<Expr>)>,
 }
 
 impl Notes {
@@ -57,6 +60,24 @@ impl Notes {
         let mut noted = self.0.lock();
         noted.subqueries += 1;
         noted.subqueries
+    }
+
+    /// Its `FROM` names a table or a view.
+    pub(crate) fn reads_relation(&self) {
+        self.0.lock().has_relation = true;
+    }
+
+    pub(crate) fn has_relation(&self) -> bool {
+        self.0.lock().has_relation
+    }
+
+    /// Of a statement that is only described: its `FROM` calls a function, with arguments that may be parameters.
+    pub(crate) fn calls_table(&self, function: &str, arguments: &[Expr]) {
+        self.0.lock().table_calls.push((function.into(), arguments.into()));
+    }
+
+    pub(crate) fn table_calls(&self) -> Vec<(String, Vec<Expr>)> {
+        self.0.lock().table_calls.clone()
     }
 
     /// How it has reached rows, such as `scan` or `key index, scan`; empty if no table was read.

@@ -25,6 +25,10 @@ pub(crate) struct Arguments {
 }
 
 impl Arguments {
+    pub fn new(function: &'static str, values: Vec<Expr>) -> Self {
+        Self { function, values }
+    }
+
     /// `usage` names them, with the optional ones last.
     pub fn expect(&self, least: usize, usage: &[&str]) -> Result<()> {
         if !(least..=usage.len()).contains(&self.values.len()) {
@@ -43,6 +47,16 @@ impl Arguments {
         let value = convert(&value, ty).map_err(|cause| quire_model::Error { row: None, ..cause });
         Ok(Some(value.map_err(|cause| cause.within(format_args!("argument {} of {}", place + 1, self.function)))?)
             .filter(|value| value.is_valid(0)))
+    }
+
+    /// As [`Arguments::value`], but also `None` if it would have to be rounded.
+    pub fn exact(&self, place: usize, ty: &Type) -> Result<Option<ArrayRef>> {
+        let (value, finer) = match (self.value(place, ty)?, ty) {
+            (Some(value), Type::Int | Type::Decimal { .. }) => (value, Type::Float),
+            (Some(value), Type::Date) => (value, Type::Timestamp),
+            (value, _) => return Ok(value),
+        };
+        Ok((self.value(place, &finer)? == Some(convert(&value, &finer)?)).then_some(value))
     }
 
     pub fn text(&self, place: usize) -> Result<Option<String>> {
@@ -86,9 +100,9 @@ pub(crate) fn call(
     if scope.is_of_rule {
         refuse!(NotSupported, "a policy or a mask cannot call {function}; write a recursive subquery");
     }
-    let given = Arguments { function, values: values.into() };
+    let given = Arguments::new(function, values.into());
     match function.strip_prefix("graph::") {
-        Some(program) => graph::call(planner, scope, program, given),
+        Some(program) => graph::Call::new(planner, scope, program, given)?.into_table(scope),
         None => identity::call(scope, planner.when()?, given),
     }
     .map(Some)

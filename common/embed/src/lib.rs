@@ -1,20 +1,24 @@
 //! Turns texts into vectors: in process with `candle`, or through an OpenAI-style endpoint.
 
+mod bert;
 mod endpoint;
 mod fetch;
 mod local;
+mod rows;
+mod threads;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use arrow::array::{ArrayRef, FixedSizeListArray, Float32Array, StringViewArray};
 use arrow::datatypes::DataType;
 use quire_model::threads::blocking;
 use quire_model::{Code, Error, Result, Type, error, refuse};
+use tokio_util::sync::CancellationToken;
 
 pub use self::endpoint::Endpoint;
 pub use self::fetch::fetch;
 pub use self::local::Local;
+pub use self::threads::Pace;
 
 /// A text that any working model takes.
 pub const PROBE: &str = "a text";
@@ -27,36 +31,27 @@ pub enum Embedder {
     Endpoint(Arc<Endpoint>),
 }
 
-/// Tells work on another thread that its caller has left.
-struct OnDrop(Arc<AtomicBool>);
-
-impl Drop for OnDrop {
-    fn drop(&mut self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-}
-
 impl Embedder {
-    async fn vectors(&self, texts: Vec<String>) -> Result<Vec<Vec<f32>>> {
+    async fn vectors(&self, texts: Vec<String>, pace: Pace) -> Result<Vec<Vec<f32>>> {
         match self.clone() {
             Self::Endpoint(endpoint) => endpoint.embed(&texts).await,
             Self::Local(local) => {
-                let given_up = Arc::new(AtomicBool::new(false));
-                let _waiting = OnDrop(given_up.clone());
-                blocking(move || local.embed(&texts, &given_up)).await
+                let given_up = CancellationToken::new();
+                let _if_dropped = given_up.clone().drop_guard();
+                blocking(move || pace.run(|| local.embed(&texts, &given_up))).await
             }
         }
     }
 
     /// Embeds one text, to show that the model works and to learn how long its vectors are.
     pub async fn probe(&self) -> Result<u16> {
-        let dimensions = self.vectors(vec![PROBE.into()]).await?.concat().len();
+        let dimensions = self.vectors(vec![PROBE.into()], Pace::Full).await?.concat().len();
         Type::vector(dimensions as u64).map(|_| dimensions as u16)
     }
 
     /// A vector for each text that is not NULL.
-    pub async fn embed(&self, texts: &StringViewArray, dimensions: u16) -> Result<ArrayRef> {
-        let mut vectors = self.vectors(texts.iter().flatten().map(str::to_owned).collect()).await?.into_iter();
+    pub async fn embed(&self, texts: &StringViewArray, dimensions: u16, pace: Pace) -> Result<ArrayRef> {
+        let mut vectors = self.vectors(texts.iter().flatten().map(str::to_owned).collect(), pace).await?.into_iter();
         let mut values = Vec::with_capacity(texts.iter().len() * usize::from(dimensions));
         for text in texts {
             let vector = text.and_then(|_| vectors.next()).unwrap_or_else(|| vec![0.0; dimensions.into()]);

@@ -1,15 +1,16 @@
 //! A BERT model in the layout of sentence-transformers, run on the processor.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device};
 use candle_nn::VarBuilder;
-use candle_transformers::models::bert::{BertModel, Config};
 use quire_model::names::shown;
 use quire_model::{Error, Result, error, refuse};
 use quire_proto::ModelFiles;
+use rayon::prelude::{IntoParallelRefIterator, ParallelIterator};
 use serde_json::Value;
 use tokenizers::{Tokenizer, TruncationParams};
+use tokio_util::sync::CancellationToken;
+
+use crate::bert::{Bert, Config};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const MODULES: &str = "modules.json";
@@ -18,7 +19,7 @@ pub(crate) const TOKENIZER: &str = "tokenizer.json";
 pub(crate) const TOKENIZER_SETTINGS: &str = "tokenizer_config.json";
 pub(crate) const WEIGHTS: &str = "model.safetensors";
 
-/// A batch holds about this many, padding included, so that its activations stay in the processor's cache.
+/// A batch holds about this many, so that its activations stay in the processor's cache.
 const BATCH_TOKENS: usize = 512;
 
 fn unsupported(cause: impl std::fmt::Display) -> Error {
@@ -83,7 +84,7 @@ impl Pooling {
 
 pub struct Local {
     tokenizer: Tokenizer,
-    bert: BertModel,
+    bert: Bert,
     pooling: Pooling,
     normalizes: bool,
     lowers_case: bool,
@@ -96,8 +97,8 @@ impl Local {
         let config: Config = serde_json::from_slice(file(CONFIG)?).map_err(unsupported)?;
         let own = settings["max_seq_length"].as_u64().or(json(model, TOKENIZER_SETTINGS)?["model_max_length"].as_u64());
         let max_tokens = own.map_or(usize::MAX, |own| own as usize).min(config.max_position_embeddings);
-        if max_tokens < 4 || config.num_attention_heads == 0 {
-            return Err(unsupported("its limit on tokens, or its number of heads, is too low"));
+        if max_tokens < 4 {
+            return Err(unsupported("its limit on tokens is too low"));
         }
         // The file has a padding and a limit of its own, which sentence-transformers does not use either.
         let mut tokenizer = Tokenizer::from_bytes(file(TOKENIZER)?).map_err(unsupported)?;
@@ -105,7 +106,7 @@ impl Local {
         tokenizer.with_padding(None).with_truncation(Some(cut)).map_err(unsupported)?;
         let weights = VarBuilder::from_slice_safetensors(file(WEIGHTS)?, DType::F32, &Device::Cpu);
         Ok(Self {
-            bert: weights.and_then(|weights| BertModel::load(weights, &config)).map_err(unsupported)?,
+            bert: weights.and_then(|weights| Bert::load(weights, config)).map_err(unsupported)?,
             pooling: layout.pooling.map_or(Ok(Pooling::Mean), |path| Pooling::of(&json(model, &path)?))?,
             normalizes: layout.normalizes,
             lowers_case: settings["do_lower_case"] == true,
@@ -113,49 +114,54 @@ impl Local {
         })
     }
 
+    /// At least one.
     fn tokens(&self, text: &str) -> Result<Vec<u32>> {
         let text = if self.lowers_case { text.to_lowercase() } else { text.into() };
-        Ok(self.tokenizer.encode_fast(text, true).map_err(unsupported)?.get_ids().into())
+        let mut ids = self.tokenizer.encode_fast(text, true).map_err(unsupported)?.get_ids().to_vec();
+        ids.resize(ids.len().clamp(1, self.bert.config.max_position_embeddings), 0);
+        Ok(ids)
     }
 
-    pub(crate) fn embed(&self, texts: &[String], given_up: &AtomicBool) -> Result<Vec<Vec<f32>>> {
-        let tokens = texts.iter().map(|text| self.tokens(text)).collect::<Result<Vec<_>>>()?;
+    /// On the threads of the pool that it is called in.
+    pub(crate) fn embed(&self, texts: &[String], given_up: &CancellationToken) -> Result<Vec<Vec<f32>>> {
+        let tokens = texts.par_iter().map(|text| self.tokens(text)).collect::<Result<Vec<_>>>()?;
+        // The longest go first, so that the threads end together.
         let (mut order, mut vectors) = (Vec::from_iter(0..texts.len()), vec![Vec::new(); texts.len()]);
         order.sort_by_key(|place| std::cmp::Reverse(tokens[*place].len()));
-        let mut rest = &order[..];
-        while let Some(longest) = rest.first().map(|first| tokens[*first].len().max(1)) {
-            if given_up.load(Ordering::Relaxed) {
+        let (mut rest, mut batches) = (&order[..], Vec::new());
+        while let Some(longest) = rest.first().map(|first| tokens[*first].len()) {
+            batches.extend(rest.split_off(..(BATCH_TOKENS / longest).clamp(1, rest.len())));
+        }
+        let run = |batch: &&[usize]| {
+            if given_up.is_cancelled() {
                 refuse!(Cancelled, "nobody waits for the vectors");
             }
-            let batch;
-            (batch, rest) = rest.split_at((BATCH_TOKENS / longest).clamp(1, rest.len()));
-            let made = self.run(&Vec::from_iter(batch.iter().map(|place| &tokens[*place][..])), longest);
-            batch.iter().zip(made.map_err(unsupported)?).for_each(|(place, vector)| vectors[*place] = vector);
-        }
+            self.run(&Vec::from_iter(batch.iter().map(|place| &tokens[*place][..])))
+        };
+        let made = batches.par_iter().map(run).collect::<Result<Vec<_>>>()?;
+        order.iter().zip(made.into_iter().flatten()).for_each(|(place, vector)| vectors[*place] = vector);
         Ok(vectors)
     }
 
-    fn run(&self, texts: &[&[u32]], length: usize) -> candle_core::Result<Vec<Vec<f32>>> {
-        let padded = |value: fn(Option<&u32>) -> u32| {
-            let values = texts.iter().flat_map(|tokens| (0..length).map(move |place| value(tokens.get(place))));
-            Tensor::from_vec(values.collect(), (texts.len(), length), &Device::Cpu)
-        };
-        let (ids, mask) = (padded(|id| id.copied().unwrap_or(0))?, padded(|id| id.is_some().into())?);
-        let states = self.bert.forward(&ids, &ids.zeros_like()?, Some(&mask))?;
-        let pooled = |(place, tokens): (usize, &&[u32])| {
-            let own = states.get(place)?.narrow(0, 0, tokens.len().max(1))?;
-            let mut vector: Vec<f32> = match self.pooling {
-                Pooling::First => own.get(0)?,
-                Pooling::Mean => own.mean(0)?,
-                Pooling::Max => own.max(0)?,
+    fn run(&self, texts: &[&[u32]]) -> Result<Vec<Vec<f32>>> {
+        let states = self.bert.states(texts).map_err(unsupported)?;
+        let mut rows = states.chunks_exact(self.bert.config.hidden_size);
+        let pooled = |tokens: &&[u32]| {
+            let mut own = rows.by_ref().take(tokens.len());
+            let mut vector = own.next().unwrap_or_default().to_vec();
+            for (count, row) in (2u32..).map(|count| count as f32).zip(own) {
+                vector.iter_mut().zip(row).for_each(|(so_far, value)| match self.pooling {
+                    Pooling::First => {}
+                    Pooling::Mean => *so_far += (value - *so_far) / count,
+                    Pooling::Max => *so_far = so_far.max(*value),
+                });
             }
-            .to_vec1()?;
             if self.normalizes {
                 let length = vector.iter().map(|value| value * value).sum::<f32>().sqrt().max(1e-12);
                 vector.iter_mut().for_each(|value| *value /= length);
             }
-            Ok(vector)
+            vector
         };
-        texts.iter().enumerate().map(pooled).collect()
+        Ok(texts.iter().map(pooled).collect())
     }
 }

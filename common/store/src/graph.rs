@@ -10,7 +10,7 @@ use arrow::compute::concat_batches;
 use arrow::datatypes::Float64Type;
 use futures::TryStreamExt;
 use quire_index::Keys;
-use quire_index::graph::{Csr, Graph, Span};
+use quire_index::graph::{Csr, Graph, Span, marked};
 use quire_model::convert::convert;
 use quire_model::threads::blocking;
 use quire_model::{Field, Result, Table, Type, Window, error};
@@ -60,13 +60,6 @@ impl Part {
         let rows = self.whole(files, ends, bitmaps::positions(0..self.row_count)).await?;
         blocking(move || Csr::new([0, 1].map(|end| rows.column(end).clone()), has_two_sides)).await
     }
-}
-
-fn marked(count: u32, nodes: impl Iterator<Item = u32>) -> BooleanBuffer {
-    let mut marks = BooleanBufferBuilder::new(0);
-    marks.append_n(count as usize, false);
-    nodes.for_each(|node| marks.set_bit(node as usize, true));
-    marks.finish()
 }
 
 impl Edges {
@@ -139,14 +132,14 @@ impl Edges {
             Some(Span { first: std::mem::replace(next, *next + part.row_count), allowed })
         });
         let mut graph = Graph::new(shared.clone(), self.merged(tail).await?, spans.collect())?;
-        let (mut in_segments, mut others) = (BooleanBuffer::new_unset(shared.nodes.count() as usize), Vec::new());
+        let (mut in_segments, mut others) = (Vec::new(), Vec::new());
         for (side, Ends { table, key }) in sides.iter().enumerate() {
             let (key, added) = (Arc::<[Field]>::from([key.clone()]), Keys::of(&[graph.added_keys(side)?])?);
             let mut few = table.find(&key, &added.sorted(), self.window).await?;
             for part in table.parts.iter().filter(|part| part.may_show(self.window)) {
                 let rows = table.allowed(part, self.window).await?;
                 match part.segment() {
-                    Some(_) => in_segments = &in_segments | &self.nodes_in(&shared, side, &rows, &key).await?,
+                    Some(_) => in_segments.push(self.nodes_in(&shared, side, &rows, &key).await?),
                     None => few.push(rows),
                 }
             }
@@ -155,11 +148,14 @@ impl Edges {
                 others.extend(graph.find(side, keys.column(0))?.into_iter().flatten());
             }
         }
-        let mut visible = BooleanBufferBuilder::new(graph.numbers() as usize);
-        visible.append_buffer(&in_segments);
-        visible.resize(graph.numbers() as usize);
-        others.into_iter().for_each(|node| visible.set_bit(node as usize, true));
-        graph.visible = visible.finish();
+        graph.visible = in_segments.into_iter().reduce(|all, more| &all | &more).unwrap_or(graph.visible);
+        if graph.visible.len() < graph.numbers() as usize || !others.is_empty() {
+            let mut visible = BooleanBufferBuilder::new(graph.numbers() as usize);
+            visible.append_buffer(&graph.visible);
+            visible.resize(graph.numbers() as usize);
+            others.into_iter().for_each(|node| visible.set_bit(node as usize, true));
+            graph.visible = visible.finish();
+        }
         Ok(graph)
     }
 
@@ -172,7 +168,9 @@ impl Edges {
         key: &Arc<[Field]>,
     ) -> Result<BooleanBuffer> {
         let (part, files, mut digest) = (&rows.part, &self.files, Vec::new());
-        rows.positions.serialize_into(&mut digest)?;
+        if rows.count() < part.row_count.into() {
+            rows.positions.serialize_into(&mut digest)?;
+        }
         let by_position = async || {
             let (keys, shared) = (part.whole(files, key, bitmaps::positions(0..part.row_count)).await?, shared.clone());
             let nodes = blocking(move || shared.nodes.find(side, keys.column(0))).await?;

@@ -7,7 +7,7 @@ use arrow::array::{Array, ArrayRef, AsArray, BinaryArray, Int64Array, StringView
 use arrow::compute::{concat, interleave};
 use arrow::datatypes::{Int64Type, TimestampMicrosecondType};
 use futures::TryStreamExt;
-use quire_embed::{PROBE, REFUSED};
+use quire_embed::{PROBE, Pace, REFUSED};
 use quire_model::derived::{DETAIL, Model, ORIGIN, VALUE};
 use quire_model::{Field, Result, SystemField, Table, Window};
 use quire_proto::Embedding;
@@ -101,10 +101,12 @@ impl Work<'_> {
     /// A text that the model refuses, while it takes others, gets NULL. So it holds up no later one.
     async fn vectors(&self, model: &Model, texts: &StringViewArray) -> Result<ArrayRef> {
         let (engine, mut runs, mut vectors) = (&self.scope.engine, vec![texts.clone()], Vec::new());
+        // Only a backlog is worth every core.
+        let pace = if texts.len() < NEW_TEXTS { Pace::Gentle } else { Pace::Full };
         while let Some(run) = runs.pop() {
-            match (engine.embed(model, &run).await, run.len()) {
+            match (engine.embed(model, &run, pace).await, run.len()) {
                 (Err(cause), 1) if cause.code == REFUSED => {
-                    let other = engine.embed(model, &StringViewArray::from(vec![PROBE])).await?;
+                    let other = engine.embed(model, &StringViewArray::from(vec![PROBE]), pace).await?;
                     vectors.push(new_null_array(other.data_type(), 1));
                 }
                 (Err(cause), count) if cause.code == REFUSED => {

@@ -56,6 +56,7 @@ impl<'a> Context<'a> {
 
     fn table(&self, name: &TableReference) -> Result<Arc<dyn TableSource>> {
         let (scope, hidden) = (self.planner.scope, &self.rewritten.hidden);
+        scope.notes.reads_relation();
         let timed = name.schema().filter(|schema| *schema == TIMED_SCHEMA);
         let (path, clauses) = match timed.and_then(|_| self.rewritten.timed.get(name.table().parse::<usize>().ok()?)) {
             Some((path, clauses)) => (path.clone(), clauses.as_slice()),
@@ -127,17 +128,21 @@ impl ContextProvider for Context<'_> {
 
     fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> Planned<Arc<dyn TableSource>> {
         let (scope, nothing) = (self.planner.scope, DFSchema::empty());
+        let conformed = |argument: Expr| Ok(expressions::conform(scope, argument, &nothing)?.data);
+        let arguments = arguments.into_iter().map(conformed).collect::<Planned<Vec<_>>>()?;
+        // The parser's name has the quotes that made one word of `graph::reach`.
+        let (name, functions) = (name.trim_matches('"'), scope.engine.state.table_functions());
+        if scope.is_described {
+            scope.notes.calls_table(name, &arguments);
+        }
         let value = |argument: Expr| {
             let is_open = scope.is_described && argument.exists(|part| Ok(matches!(part, Expr::Placeholder(_))))?;
-            let argument = expressions::conform(scope, argument, &nothing)?.data;
             match expressions::type_of(&argument, &nothing) {
                 number if is_open && (number.is_integer() || number.is_null()) => Ok(lit(1i64)),
                 _ => expressions::folded(argument, &nothing),
             }
         };
         let arguments = arguments.into_iter().map(value).collect::<Planned<Vec<_>>>()?;
-        // The parser's name has the quotes that made one word of `graph::reach`.
-        let (name, functions) = (name.trim_matches('"'), scope.engine.state.table_functions());
         if let Some(own) = table_functions::call(self.planner, scope, name, &arguments).map_err(carried)? {
             return Ok(provider_as_source(own));
         }

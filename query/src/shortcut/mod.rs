@@ -1,9 +1,10 @@
-//! Prepared reads by key and prepared searches, run without planning.
+//! Prepared reads by key, searches and paths, run without planning.
 //!
 //! The second run of a statement looks at its plan for one of these shapes. From then on, until a definition changes,
 //! each run checks the caller's rights and goes straight to the operators that the plan would have used. Whatever is
 //! out of the ordinary, such as a parameter of another type, is left to the planner.
 
+mod path;
 mod run;
 mod shape;
 
@@ -13,8 +14,10 @@ use arrow::array::RecordBatch;
 use parking_lot::Mutex;
 use quire_model::{BranchId, Result};
 
+use self::path::Path;
 use self::shape::Shape;
 use crate::Scope;
+use crate::plan::Planner;
 use crate::syntax::Select;
 
 /// What the runs of one parsed query have found out about it. It holds nothing of a caller's or a snapshot's.
@@ -27,7 +30,23 @@ enum Known {
     Nothing,
     HasRun,
     /// For one version of the catalog and one branch.
-    Shape((u64, BranchId), Option<Arc<Shape>>),
+    Shape((u64, BranchId), Option<Hot>),
+}
+
+#[derive(Clone)]
+enum Hot {
+    Table(Arc<Shape>),
+    Path(Arc<Path>),
+}
+
+impl Hot {
+    fn of(scope: &Scope, select: &Select) -> Option<Self> {
+        let scope = Scope { parameters: None, is_described: true, ..scope.apart() };
+        let plan = Planner::new(&scope).select(select).ok();
+        let plan = plan.filter(|_| select.sets.is_empty() && scope.notes.is_timeless())?;
+        let path = || Path::of(&scope, &plan).map(|path| Self::Path(path.into()));
+        Shape::of(&scope, &plan).map(|shape| Self::Table(shape.into())).or_else(path)
+    }
 }
 
 /// The query's whole result. `None` if it has to be planned.
@@ -41,13 +60,14 @@ pub async fn shortcut(scope: &Arc<Scope>, select: &Select) -> Result<Option<Reco
             None
         }
         _ => {
-            let shape = Shape::of(scope, select).map(Arc::new);
+            let shape = Hot::of(scope, select);
             *select.memo.0.lock() = Known::Shape(stamp, shape.clone());
             shape
         }
     };
     match shape {
-        Some(shape) => shape.run(scope).await,
+        Some(Hot::Table(shape)) => shape.run(scope).await,
+        Some(Hot::Path(path)) => Box::pin(path.run(scope)).await,
         None => Ok(None),
     }
 }

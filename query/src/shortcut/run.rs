@@ -22,10 +22,10 @@ use crate::when::When;
 
 /// A longer result is streamed by a plan.
 const MAX_ROWS: i64 = 1000;
-const MAX_BYTES: usize = 2 << 20;
+pub(super) const MAX_BYTES: usize = 2 << 20;
 
 impl Operand {
-    fn value(&self, scope: &Scope) -> Option<ArrayRef> {
+    pub fn value(&self, scope: &Scope) -> Option<ArrayRef> {
         let given = match &self.given {
             Given::Literal(value) => value,
             Given::Parameter(place) => {

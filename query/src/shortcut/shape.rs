@@ -17,10 +17,9 @@ use quire_model::{Field, FieldId, SystemField, Table, Type};
 
 use crate::Scope;
 use crate::output::client_schema;
-use crate::plan::{ANY_VECTOR, Cast, Formula, Planner, analyzed, has_subquery, place_of};
+use crate::plan::{ANY_VECTOR, Cast, Formula, analyzed, has_subquery, place_of};
 use crate::scan::Layout;
 use crate::search::{Call, Kind, Origin};
-use crate::syntax::Select;
 
 /// The name of the column that holds each row's score or distance.
 const SCORE: &str = "\u{1f}score";
@@ -73,7 +72,7 @@ pub(super) enum Given {
 }
 
 impl Operand {
-    fn of(expr: &Expr) -> Option<Self> {
+    pub fn of(expr: &Expr) -> Option<Self> {
         let given = match expr {
             Expr::Literal(value, _) => Given::Literal(value.to_array().ok()?),
             Expr::ScalarFunction(call) => {
@@ -126,15 +125,13 @@ fn at_table(plan: &LogicalPlan, expr: &Expr) -> Option<Expr> {
 }
 
 impl Shape {
-    pub fn of(scope: &Scope, select: &Select) -> Option<Self> {
-        let scope = Scope { parameters: None, is_described: true, ..scope.apart() };
-        let plan = Planner::new(&scope).select(select).ok()?;
-        let steps = Steps::of(&plan).filter(|_| select.sets.is_empty() && scope.notes.is_timeless())?;
+    pub fn of(scope: &Scope, plan: &LogicalPlan) -> Option<Self> {
+        let steps = Steps::of(plan)?;
         let columns = Vec::from_iter(plan.schema().columns().into_iter().map(Expr::Column));
-        let scan = Origin::of(&plan, columns.first()?.clone())?.scan;
+        let scan = Origin::of(plan, columns.first()?.clone())?.scan;
         // Whether a view's stored rows are read depends on the caller.
         crate::derive::upkeep_of(&scan.table).is_none().then_some(())?;
-        let mut outputs = columns.iter().map(|column| at_table(&plan, column)).collect::<Option<Vec<_>>>()?;
+        let mut outputs = columns.iter().map(|column| at_table(plan, column)).collect::<Option<Vec<_>>>()?;
         let conditions = steps.filter.iter().flat_map(|filter| {
             split_conjunction(&filter.predicate).into_iter().map(|condition| at_table(&filter.input, condition))
         });
@@ -185,7 +182,7 @@ impl Shape {
         let outputs = outputs.into_iter().map(|output| Formula::over(&scope.engine, output, &given).ok());
         Some(Self {
             outputs: outputs.collect::<Option<_>>()?,
-            schema: client_schema(analyzed(&scope, plan.clone()).ok()?.schema().fields()),
+            schema: client_schema(analyzed(scope, plan.clone()).ok()?.schema().fields()),
             table: scan.table.clone(),
             layout: scan.layout.clone(),
             read: read.into(),

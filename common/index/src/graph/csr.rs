@@ -98,11 +98,11 @@ impl Csr {
 
     /// One graph of several, whose rows follow each other. There is at least one.
     pub fn merged(pieces: &[Arc<Self>]) -> Result<Self> {
-        let side = |side: usize| Vec::from_iter(pieces.iter().map(|piece| piece.nodes.0[side].clone()));
-        let (nodes, numbers) = Nodes::of(&Vec::from_iter((0..pieces[0].nodes.0.len()).map(side)))?;
+        let side = |side: usize| Vec::from_iter(pieces.iter().map(|piece| piece.nodes.sides()[side].clone()));
+        let (nodes, numbers) = Nodes::of(&Vec::from_iter((0..pieces[0].nodes.sides().len()).map(side)))?;
         let mut numbers = Vec::from_iter(numbers.into_iter().map(Vec::into_iter));
         let mut renumbered = |piece: &Arc<Self>| {
-            let sides = piece.nodes.0.iter().zip(&mut numbers);
+            let sides = piece.nodes.sides().iter().zip(&mut numbers);
             Vec::from_iter(sides.flat_map(|(keys, numbers)| numbers.take(keys.len())))
         };
         let renumbered = Vec::from_iter(pieces.iter().map(&mut renumbered));
@@ -123,7 +123,7 @@ impl Csr {
     }
 
     pub fn memory_bytes(&self) -> usize {
-        let keys: usize = self.nodes.0.iter().map(|keys| keys.get_array_memory_size()).sum();
+        let keys: usize = self.nodes.sides().iter().map(|keys| keys.get_array_memory_size()).sum();
         keys + 8 * self.nodes.count() as usize + 16 * self.rows() as usize
     }
 
@@ -132,7 +132,7 @@ impl Csr {
             let batch = RecordBatch::try_from_iter([("key", keys)])?;
             ipc::encode(&batch.schema(), &[batch])
         };
-        let keys = self.nodes.0.into_iter().map(stream).collect::<Result<_>>()?;
+        let keys = self.nodes.sides().iter().cloned().map(stream).collect::<Result<_>>()?;
         let [outgoing, incoming] = self.ways.map(|way| Some(way.stored()));
         Ok(FORMAT.encode(&GraphFile { keys, outgoing, incoming }).into())
     }
@@ -141,7 +141,7 @@ impl Csr {
         let GraphFile { keys, outgoing, incoming } = FORMAT.decode(bytes, name)?;
         let side = |stream| ipc::decode(stream).ok()?.1.pop()?.columns().first().cloned();
         let whole = || {
-            let nodes = Nodes(keys.into_iter().map(side).collect::<Option<_>>()?);
+            let nodes = Nodes::new(keys.into_iter().map(side).collect::<Option<_>>()?);
             let [outgoing, incoming] = [outgoing, incoming].map(|way| Adjacency::from_stored(way, nodes.count()));
             Some(Self { ways: [outgoing?, incoming?], nodes })
         };

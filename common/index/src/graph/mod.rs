@@ -4,23 +4,25 @@
 
 mod csr;
 mod nodes;
+mod paths;
 mod pregel;
-mod walks;
+mod reach;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, UInt32Array};
+use arrow::array::{Array, ArrayRef, BooleanBufferBuilder, UInt32Array};
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::{interleave, take};
+use foldhash::HashMap;
 use quire_model::convert::convert;
 use quire_model::{Result, Type, refuse};
 use roaring::RoaringBitmap;
 
 pub use self::csr::Csr;
 pub use self::nodes::Nodes;
+pub use self::paths::{cheapest_path, shortest_path};
 pub use self::pregel::{components, pagerank};
-pub use self::walks::{path, reach};
+pub use self::reach::reach;
 
 /// Says whether the work's caller has left.
 pub type GivenUp<'a> = &'a (dyn Fn() -> bool + Sync);
@@ -30,6 +32,14 @@ fn go_on(given_up: GivenUp) -> Result<()> {
         refuse!(Cancelled, "nobody waits for the graph's answer");
     }
     Ok(())
+}
+
+/// A bit for each of `count` nodes, which is set for these.
+pub fn marked(count: u32, nodes: impl Iterator<Item = u32>) -> BooleanBuffer {
+    let mut marks = BooleanBufferBuilder::new(0);
+    marks.append_n(count as usize, false);
+    nodes.for_each(|node| marks.set_bit(node as usize, true));
+    marks.finish()
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,7 +71,7 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// No node is visible yet.
+    /// It can be walked once `visible` is set.
     pub fn new(shared: Arc<Csr>, recent: Arc<Csr>, mut spans: Vec<Span>) -> Result<Self> {
         let (mut from_recent, mut added) = (Vec::new(), Vec::new());
         for (side, keys) in recent.nodes.sides().iter().enumerate() {
@@ -73,14 +83,14 @@ impl Graph {
         if spans.iter().all(|span| span.allowed.is_none()) {
             spans.clear();
         }
-        let visible = BooleanBuffer::new_unset(shared.nodes.count() as usize + added.len());
+        let visible = BooleanBuffer::new_unset(0);
         let to_recent = from_recent.iter().copied().zip(0..).collect();
         Ok(Self { shared, recent, from_recent, to_recent, added, spans, visible })
     }
 
     /// Nodes are numbered below this. Not every number is a node of what the read sees.
     pub fn numbers(&self) -> u32 {
-        self.visible.len() as u32
+        self.shared.nodes.count() + self.added.len() as u32
     }
 
     /// With those that are not allowed.
@@ -91,7 +101,7 @@ impl Graph {
     /// The keys, on one side, of the nodes that only recent edges have.
     pub fn added_keys(&self, side: usize) -> Result<ArrayRef> {
         let places = self.added.iter().map(|(own, _)| self.recent.nodes.place(*own)).filter(|place| place.0 == side);
-        Ok(take(&self.recent.nodes.0[side], &UInt32Array::from_iter_values(places.map(|place| place.1)), None)?)
+        Ok(take(&self.recent.nodes.sides()[side], &UInt32Array::from_iter_values(places.map(|place| place.1)), None)?)
     }
 
     /// The number of each key that an edge has, allowed or not.
@@ -114,7 +124,10 @@ impl Graph {
 
     /// As values of the type.
     pub fn keys(&self, nodes: &[u32], ty: &Type) -> Result<ArrayRef> {
-        let sources = Vec::from_iter(self.shared.nodes.0.iter().chain(&self.recent.nodes.0));
+        if nodes.iter().all(|node| self.place(*node) == (0, (0, *node))) {
+            return convert(&take(&self.shared.nodes.sides()[0], &UInt32Array::from(nodes.to_vec()), None)?, ty);
+        }
+        let sources = Vec::from_iter(self.shared.nodes.sides().iter().chain(self.recent.nodes.sides()));
         let (mut wanted, mut places) = (vec![Vec::new(); sources.len()], Vec::with_capacity(nodes.len()));
         for (half, (side, place)) in nodes.iter().map(|node| self.place(*node)) {
             let source = half * sources.len() / 2 + side;
@@ -132,6 +145,17 @@ impl Graph {
         let added = node.checked_sub(self.shared.nodes.count()).map(|added| self.added[added as usize]);
         let (own, next) = added.unwrap_or((u32::MAX, node));
         u64::from(next) << 32 | u64::from(own)
+    }
+
+    /// By side and key. They are distinct.
+    fn sort(&self, nodes: &mut Vec<u32>) {
+        /// With more than one node in this many, a pass over a bit for each is faster than a sort.
+        const DENSE: usize = 1024;
+        if nodes.len() > self.numbers() as usize / DENSE {
+            let marks = marked(self.numbers(), nodes.drain(..));
+            nodes.extend(marks.set_indices_u32());
+        }
+        nodes.sort_by_key(|node| self.order(*node));
     }
 
     #[inline]

@@ -8,12 +8,22 @@ use arrow::compute::{SortOptions, concat, sort_to_indices, take};
 use quire_model::{Result, refuse};
 
 /// The distinct keys of each side, in order. A graph has one side, or two if its edges lead from one table to another.
-pub struct Nodes(pub(super) Vec<ArrayRef>);
+pub struct Nodes {
+    sides: Vec<ArrayRef>,
+    /// How many the first side has, and how many there are in all.
+    on_first_side: u32,
+    count: u32,
+}
 
 impl Nodes {
+    pub(super) fn new(sides: Vec<ArrayRef>) -> Self {
+        let mut counts = sides.iter().map(|keys| keys.len() as u32);
+        Self { count: counts.clone().sum(), on_first_side: counts.next().unwrap_or(0), sides }
+    }
+
     /// Also gives the number of each value, in the shape of `sides`. Each side has at least one column.
     pub(super) fn of(sides: &[Vec<ArrayRef>]) -> Result<(Self, Vec<Vec<u32>>)> {
-        let (mut nodes, mut numbers) = (Self(Vec::new()), Vec::new());
+        let (mut nodes, mut numbers) = (Self::new(Vec::new()), Vec::new());
         for columns in sides {
             let all = concat(&Vec::from_iter(columns.iter().map(AsRef::as_ref)))?;
             if all.len() + nodes.count() as usize >= u32::MAX as usize {
@@ -28,35 +38,37 @@ impl Nodes {
                 own[*place as usize] = first + distinct.len() as u32 - 1;
             }
             let keys = take(&all, &UInt32Array::from(distinct), None)?;
-            nodes.0.push(keys.as_string_view_opt().map_or(keys.clone(), |texts| Arc::new(texts.gc())));
+            nodes.sides.push(keys.as_string_view_opt().map_or(keys.clone(), |texts| Arc::new(texts.gc())));
+            nodes = Self::new(nodes.sides);
             numbers.push(own);
         }
         Ok((nodes, numbers))
     }
 
+    #[inline]
     pub fn count(&self) -> u32 {
-        self.0.iter().map(|keys| keys.len() as u32).sum()
+        self.count
     }
 
     pub fn sides(&self) -> &[ArrayRef] {
-        &self.0
+        &self.sides
     }
 
     /// The number of a side's first node.
     pub(super) fn first_of(&self, side: usize) -> u32 {
-        self.0[..side].iter().map(|keys| keys.len() as u32).sum()
+        if side == 0 { 0 } else { self.on_first_side }
     }
 
     /// A node's side, and its place there.
     pub(super) fn place(&self, node: u32) -> (usize, u32) {
-        node.checked_sub(self.0[0].len() as u32).map_or((0, node), |place| (1, place))
+        node.checked_sub(self.on_first_side).map_or((0, node), |place| (1, place))
     }
 
     /// For each key, its node, or else the first node that comes after it.
     pub fn find(&self, side: usize, keys: &dyn Array) -> Result<Vec<Result<u32, u32>>> {
-        let (compare, first) = (make_comparator(&self.0[side], keys, SortOptions::default())?, self.first_of(side));
+        let (compare, first) = (make_comparator(&self.sides[side], keys, SortOptions::default())?, self.first_of(side));
         let search = |row: usize| {
-            let (mut low, mut high) = (0, self.0[side].len());
+            let (mut low, mut high) = (0, self.sides[side].len());
             while low < high {
                 let middle = low.midpoint(high);
                 match compare(middle, row) {

@@ -1,39 +1,63 @@
-//! Breadth-first reach, and shortest paths.
+//! Paths between two nodes, sought from both ends.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::BinaryHeap;
 
-use arrow::array::BooleanBufferBuilder;
+use foldhash::HashMap;
 use quire_model::Result;
 
 use super::{GivenUp, Graph, Way, go_on};
 
-/// For each number of hops from 0, the nodes that take no fewer.
-pub fn reach(graph: &Graph, start: u32, max_hops: u64, ways: &[Way], given_up: GivenUp) -> Result<Vec<Vec<u32>>> {
-    let mut seen = BooleanBufferBuilder::new(0);
-    seen.append_n(graph.numbers() as usize, false);
-    seen.set_bit(start as usize, true);
-    let mut levels = vec![vec![start]];
-    for hops in 0..max_hops {
-        let mut next = Vec::new();
-        for nodes in levels[hops as usize].chunks(1024) {
+/// One end's breadth-first search.
+struct Front {
+    way: Way,
+    came_from: HashMap<u32, u32>,
+    /// The nodes of its last level.
+    nodes: Vec<u32>,
+}
+
+impl Front {
+    fn new(start: u32, way: Way) -> Self {
+        Self { way, came_from: HashMap::from_iter([(start, start)]), nodes: vec![start] }
+    }
+
+    fn back_from(&self, node: u32) -> impl Iterator<Item = u32> {
+        std::iter::successors(Some(node), |node| Some(self.came_from[node]).filter(|earlier| earlier != node))
+    }
+}
+
+/// The nodes of a path with the fewest edges. Empty if there is none.
+pub fn shortest_path(graph: &Graph, [from, to]: [u32; 2], given_up: GivenUp) -> Result<Vec<u32>> {
+    if from == to {
+        return Ok(vec![from]);
+    }
+    let (mut forward, mut backward) = (Front::new(from, Way::Out), Front::new(to, Way::In));
+    while !forward.nodes.is_empty() && !backward.nodes.is_empty() {
+        let is_forward = forward.nodes.len() <= backward.nodes.len();
+        let (own, other) = if is_forward { (&mut forward, &backward) } else { (&mut backward, &forward) };
+        graph.sort(&mut own.nodes);
+        // The last level is by far the largest, and this pass spares storing it.
+        for node in own.nodes.clone() {
             go_on(given_up)?;
-            for (node, way) in nodes.iter().flat_map(|node| ways.iter().map(move |way| (*node, *way))) {
-                graph.edges(node, way, |other, _| {
-                    if !seen.get_bit(other as usize) {
-                        seen.set_bit(other as usize, true);
-                        next.push(other);
-                    }
-                });
+            let mut met = Vec::new();
+            graph.edges(node, own.way, |next, _| met.extend(other.came_from.contains_key(&next).then_some(next)));
+            if let Some(next) = met.into_iter().min_by_key(|next| graph.order(*next)) {
+                let [last_ahead, first_behind] = if is_forward { [node, next] } else { [next, node] };
+                let ahead = Vec::from_iter(forward.back_from(last_ahead));
+                return Ok(ahead.into_iter().rev().chain(backward.back_from(first_behind)).collect());
             }
         }
-        if next.is_empty() {
-            break;
+        for node in std::mem::take(&mut own.nodes) {
+            go_on(given_up)?;
+            graph.edges(node, own.way, |next, _| {
+                own.came_from.entry(next).or_insert_with(|| {
+                    own.nodes.push(next);
+                    node
+                });
+            });
         }
-        next.sort_unstable_by_key(|node| graph.order(*node));
-        levels.push(next);
     }
-    Ok(levels)
+    Ok(Vec::new())
 }
 
 /// How a search has come to a node.
@@ -53,7 +77,7 @@ struct Search {
 
 impl Search {
     fn new(start: u32, way: Way) -> Self {
-        let steps = [(start, Step { cost: 0.0, from: start, weight: 0.0 })].into();
+        let steps = HashMap::from_iter([(start, Step { cost: 0.0, from: start, weight: 0.0 })]);
         Self { way, steps, open: [Reverse((0, 0, start))].into() }
     }
 
@@ -76,20 +100,19 @@ impl Search {
     }
 }
 
-/// Each node of a cheapest path, with the cost so far. Empty if there is none. No weight is under `lightest`, which is
-/// not negative, and an edge with an infinite one is not taken.
-pub fn path(
+/// Each node of a cheapest path, with the cost so far. Empty if there is none. No weight is negative, and an edge with an
+/// infinite one is not taken.
+pub fn cheapest_path(
     graph: &Graph,
     [from, to]: [u32; 2],
-    (weight, lightest): (impl Fn(u32) -> f64, f64),
+    weight: impl Fn(u32) -> f64,
     given_up: GivenUp,
 ) -> Result<Vec<(u32, f64)>> {
     let (mut forward, mut backward) = (Search::new(from, Way::Out), Search::new(to, Way::In));
     // The cheapest node that both have come to.
     let mut meeting = (from == to).then_some((0, 0, from));
-    // A path on which they have not met has an edge between two nodes that are not settled.
     while let Some((ahead, behind)) = forward.least().zip(backward.least())
-        && meeting.is_none_or(|(cost, ..)| ahead + lightest + behind < f64::from_bits(cost))
+        && meeting.is_none_or(|(cost, ..)| ahead + behind < f64::from_bits(cost))
     {
         go_on(given_up)?;
         let is_forward = forward.steps.len() <= backward.steps.len();
