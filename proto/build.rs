@@ -43,6 +43,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "search",
         "streams",
         "derived",
+        "shared",
         "reader",
         "cluster",
         "coordinator",

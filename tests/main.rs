@@ -10,6 +10,7 @@ mod indexer;
 mod machine;
 mod model;
 mod node;
+mod results;
 mod rules;
 mod scripts;
 mod search;

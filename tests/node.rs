@@ -77,6 +77,7 @@ impl Running {
             objects: machine.handle(""),
             clock: machine.handle(""),
             memory_bytes: MEMORY_BYTES,
+            cache_disk: None,
             limits,
             raft_snapshot_every: 6,
             index_every: machine.state.lock().index_every.unwrap_or(Duration::MAX),

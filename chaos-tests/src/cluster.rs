@@ -113,6 +113,7 @@ impl Cluster {
             ("object-store", format!("s3://{BUCKET}")),
             ("lease", humantime::format_duration(self.plan.lease).to_string()),
             ("memory-limit", "1GiB".into()),
+            ("cache-size", "64MiB".into()),
         ];
         serve.arg("serve").args(flags.map(|(flag, value)| format!("--{flag}={value}")));
         serve.arg("--data").arg(self.folder(node)).arg("--clock-skew-file").arg(self.clock(node));

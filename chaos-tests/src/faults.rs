@@ -12,11 +12,11 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use tokio::time::sleep;
 
 use crate::cluster::{COORDINATORS, Cluster, INDEXERS, NODES, READERS, WRITERS, label};
-use crate::damage;
 use crate::history::BRANCHES;
 use crate::network::{Party, STORE};
-use crate::session::{UPKEEP_PATIENCES, eventually};
+use crate::session::{Session, UPKEEP_PATIENCES, eventually};
 use crate::workload::{LOAD_TAKES, Workload};
+use crate::{damage, spread};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Scenario {
@@ -40,6 +40,8 @@ pub enum Scenario {
     ReaderCut,
     /// A reader gets SIGKILL during a bulk load
     ReaderKilled,
+    /// A reader is killed or paused while it shares the other's queries
+    QuerySplit,
     /// One indexer or both get SIGKILL during a compaction
     IndexerKilled,
     /// The store is slow, fails calls, loses replies, or is gone
@@ -74,7 +76,7 @@ impl Scenario {
         let passing = [Code::Conflict, Code::OutcomeUnknown, Code::Unavailable, Code::QueueFull];
         match self {
             Self::None | Self::RollingRestart => vec![Code::Conflict],
-            Self::ReaderKilled | Self::AllKilled | Self::ConsumersStruck => {
+            Self::ReaderKilled | Self::QuerySplit | Self::AllKilled | Self::ConsumersStruck => {
                 [&passing[..], &[Code::ConnectionLost]].concat()
             }
             Self::BytesDamaged => [&passing[..], &[Code::ConnectionLost, Code::Damaged]].concat(),
@@ -226,6 +228,17 @@ impl Striker<'_> {
                 let _ = loader.load().await;
                 let after = LOAD_TAKES.mul_f64(self.random.random_range(0.3..1.3));
                 futures::join!(loader.load(), self.kill_after(after, vec![reader])).1?;
+            }
+            Scenario::QuerySplit => {
+                let mut root =
+                    Session::new(self.cluster.door(READERS.start + READERS.end - 1 - reader), "root", "main");
+                spread::prepare(&mut root).await?;
+                let strike = async {
+                    self.hold(0.02..0.3).await;
+                    self.kill_or_pause(reader).await
+                };
+                let (asked, struck) = futures::join!(spread::ask(&mut root, 3), strike);
+                asked.and(struck)?;
             }
             Scenario::IndexerKilled => {
                 let nodes = if coin { INDEXERS.collect() } else { vec![self.random.random_range(INDEXERS)] };

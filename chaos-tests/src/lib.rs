@@ -8,6 +8,7 @@ pub mod history;
 pub mod network;
 pub mod run;
 pub mod session;
+mod spread;
 pub mod store;
 mod stream;
 pub mod timeline;

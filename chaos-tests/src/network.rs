@@ -50,7 +50,7 @@ enum End {
 impl Network {
     /// Carries connections from one address to another, until the future is dropped. All nodes reach a peer at one
     /// address, so without `from` the caller is looked up.
-    pub(crate) async fn open(
+    pub async fn open(
         self: &Arc<Self>,
         from: Option<Party>,
         (entry, to, exit): (SocketAddr, Party, SocketAddr),

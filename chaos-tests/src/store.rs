@@ -65,7 +65,7 @@ impl Store {
     }
 
     /// For a node that reaches the store at this address.
-    pub(crate) fn variables(&self, address: SocketAddr) -> [(&'static str, String); 3] {
+    pub fn variables(&self, address: SocketAddr) -> [(&'static str, String); 3] {
         variables(address, &self.secret)
     }
 }

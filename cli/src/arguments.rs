@@ -188,6 +188,9 @@ pub struct Resources {
     /// Such as 512MiB [default: half of the machine's or container's memory]
     #[arg(long, value_name = "SIZE", value_parser = memory_size)]
     pub memory_limit: Option<ByteSize>,
+    /// How much disk the cache of the object store takes; 0 for none [default: 10GiB with --object-store]
+    #[arg(long, value_name = "SIZE", value_parser = cache_size)]
+    pub cache_size: Option<ByteSize>,
     /// How much disk queries may spill to [default: 50GiB]
     #[arg(long, value_name = "SIZE")]
     pub spill_limit: Option<ByteSize>,
@@ -289,8 +292,10 @@ pub struct Load {
     pub connect: Connect,
 }
 
-/// Flags of features that are not built. To ignore one would promise what is not done.
-const NOT_BUILT: [&str; 1] = ["cache-size"];
+fn cache_size(text: &str) -> Result<ByteSize, String> {
+    let is_usable = |size: &ByteSize| !(1..quire_store::cache::MIN_DISK_BYTES).contains(&size.as_u64());
+    Some(text.parse()?).filter(is_usable).ok_or_else(|| "expected 0, or at least 64MiB".into())
+}
 
 fn memory_size(text: &str) -> Result<ByteSize, String> {
     Some(text.parse()?).filter(|size| *size >= ByteSize::mib(64)).ok_or_else(|| "a node needs at least 64MiB".into())
@@ -332,8 +337,6 @@ fn confidence(text: &str) -> Result<f64, &'static str> {
 /// Exits with 2 on wrong use.
 pub fn parse() -> Command {
     let mut program = Program::command().mut_subcommands(|command| {
-        let unbuilt = NOT_BUILT.map(|flag| clap::Arg::new(flag).long(flag).num_args(0..=1).hide(true));
-        let command = if command.get_name() == "demo" { command } else { command.args(unbuilt) };
         // So that they can follow `cluster status`.
         let has_actions = command.has_subcommands();
         command.mut_args(|argument| {
@@ -355,9 +358,6 @@ pub fn parse() -> Command {
     }
     let matches = program.get_matches_mut();
     let given = matches.subcommand().map_or(&matches, |(_, given)| given);
-    if let Some(flag) = NOT_BUILT.into_iter().find(|flag| given.try_contains_id(flag).unwrap_or(false)) {
-        program.error(ErrorKind::UnknownArgument, format!("[0A000] --{flag} is not supported yet")).exit();
-    }
     let mut command = Program::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit()).command;
     if let Command::Sql(Sql { connect, .. })
     | Command::Load(Load { connect, .. })

@@ -11,7 +11,7 @@ use quire_model::sealing::Sealer;
 use quire_model::{Error, Result, error, refuse};
 use quire_peers::{Peers, Wire};
 use quire_proto::{Member, Role};
-use quire_query::{Engine, Governance};
+use quire_query::{Cluster, Dial, Engine, Governance};
 use quire_reader::Reader;
 use quire_store::audit::Audit;
 use quire_store::disk::sync_path;
@@ -21,6 +21,8 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use crate::parts::{Parts, Peering};
+
+const CACHE_CLOSES_WITHIN: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// Its threads have room for the deepest statement that the limits allow. Stack that is not used costs no memory.
 pub fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
@@ -37,6 +39,7 @@ pub struct Node {
     indexer: Option<Arc<Indexer>>,
     coordinator: Option<Arc<Coordinator>>,
     audit: Option<Arc<Audit>>,
+    worker: Option<Arc<quire_peers::Worker>>,
     branches: Arc<Branches>,
     peers: Arc<Peers>,
     has_peers: bool,
@@ -57,13 +60,13 @@ impl Node {
         if let Some((peering, (server, routes))) = peering.zip(peers.door()) {
             tokio::spawn(peering.port.serve(server, routes, peer_door.clone()));
         }
-        // A quarter for the cache and half for statements. The rest is for tails, queues and the allocator.
-        let files = Files::new(parts.objects.clone(), parts.memory_bytes / 4);
+        let neighbours = (has_peers && parts.roles.contains(&Role::Reader)).then(|| peers.clone() as _);
+        let files = Files::open(parts.objects.clone(), parts.memory_bytes, parts.cache_disk.take(), neighbours).await?;
         let branches = Arc::new(Branches::new(peers.clone(), lease, files.clone()));
         peers.own.node.fill(branches.clone());
-        let ((reader, writer, indexer, coordinator, audit), _lock) = (Default::default(), parts.lock.take());
+        let ((reader, writer, indexer, coordinator, audit, worker), _lock) = (Default::default(), parts.lock.take());
         let mut node =
-            Self { reader, writer, indexer, coordinator, audit, branches, peers, has_peers, peer_door, _lock };
+            Self { reader, writer, indexer, coordinator, audit, worker, branches, peers, has_peers, peer_door, _lock };
         match node.start_roles(parts, files, sealer).await {
             Ok(()) => Ok(node),
             Err(cause) => {
@@ -94,14 +97,19 @@ impl Node {
         }
         let (audit, acl_budget) = (self.audit.clone(), parts.acl_budget);
         let governance = Governance { coordinator: peers.clone(), lease: lease.clone(), audit, acl_budget, sealer };
-        let (memory_bytes, spill) = (parts.memory_bytes / 2, &parts.spill_folder);
-        let engine =
-            Arc::new(Engine::new(files, clock, limits.sizes, memory_bytes, spill, parts.spill_bytes, governance)?);
+        let dialling = peers.clone();
+        let dial: Dial = Arc::new(move |node| {
+            let peers = dialling.clone();
+            Box::pin(async move { peers.tunnel(&node).await })
+        });
+        let (cluster, spill) = (Cluster { readers: peers.clone(), dial }, &parts.spill_folder);
+        let engine = Arc::new(Engine::new(files, clock, limits.sizes, spill, parts.spill_bytes, governance, cluster)?);
         if roles.contains(&Role::Indexer) {
             let indexer = Indexer::start(engine.clone(), peers.clone(), self.branches.clone(), parts.index_every);
             peers.own.indexer.fill(self.indexer.insert(indexer).clone());
         }
         if let Some(audit) = self.audit.clone() {
+            peers.own.worker.fill(self.worker.insert(Arc::new(engine.worker_service())).clone());
             let reader = Reader::new(engine, audit, self.branches.clone(), peers.clone(), parts.defaults, parts.issuer);
             peers.own.reader.fill(self.reader.insert(reader).clone());
         }
@@ -220,6 +228,9 @@ impl Node {
         self.peer_door.cancel();
         if let Some(coordinator) = &self.coordinator {
             coordinator.stop().await;
+        }
+        if in_order {
+            let _ = timeout(CACHE_CLOSES_WITHIN, self.branches.files.cache.close()).await;
         }
     }
 

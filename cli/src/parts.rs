@@ -12,9 +12,9 @@ use quire_model::settings::Settings;
 use quire_model::{Clock, Result, SystemClock, error, password, refuse};
 use quire_proto::Role;
 use quire_reader::Issuer;
-use quire_store::Lease;
 use quire_store::disk::{Disk, LocalDisk, create_folder, sync_path};
 use quire_store::objects::{Objects, Store};
+use quire_store::{Lease, cache};
 use quire_writer::Limits;
 use sysinfo::System;
 use tonic::transport::ClientTlsConfig;
@@ -22,6 +22,7 @@ use tonic::transport::ClientTlsConfig;
 use crate::arguments::Resources;
 
 pub const DEFAULT_LEASE: Duration = Duration::from_secs(5);
+const DEFAULT_CACHE_BYTES: u64 = 10 << 30;
 const DEFAULT_SPILL_BYTES: u64 = 50 << 30;
 const DEFAULT_ACL_BUDGET: usize = 100_000;
 const RAFT_SNAPSHOT_EVERY: u64 = 1000;
@@ -51,6 +52,7 @@ pub struct Parts {
     pub objects: Arc<dyn Objects>,
     pub clock: Arc<dyn Clock>,
     pub memory_bytes: usize,
+    pub cache_disk: Option<cache::Disk>,
     pub limits: Limits,
     pub raft_snapshot_every: u64,
     /// How often the indexer looks for work.
@@ -92,6 +94,11 @@ impl Parts {
         let memory_bytes =
             given.memory_limit.map_or_else(|| machine_memory_bytes().map(|all| all / 2), |limit| Ok(limit.as_u64()))?
                 as usize;
+        // Without a shared store, the objects are on this disk already.
+        let cache_bytes =
+            given.cache_size.map_or(shared.as_ref().map_or(0, |_| DEFAULT_CACHE_BYTES), |size| size.as_u64());
+        let cache_disk = cache::Disk { folder: data.join("cache/blocks"), bytes: cache_bytes };
+        cache_disk.trim()?;
         let password_file = data.join("root.password");
         Ok(Self {
             coordinators: vec![lease.node().into()],
@@ -107,6 +114,7 @@ impl Parts {
             objects: Arc::new(shared.map_or_else(|| Store::in_folder(&data.join("objects")), Ok)?),
             clock: Arc::new(SystemClock),
             memory_bytes,
+            cache_disk: (cache_bytes > 0).then_some(cache_disk),
             limits: Limits::within(memory_bytes),
             raft_snapshot_every: RAFT_SNAPSHOT_EVERY,
             index_every: Duration::from_secs(1),

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::execution::disk_manager::{DiskManagerBuilder, DiskManagerMode};
-use datafusion::execution::memory_pool::{FairSpillPool, MemoryConsumer, MemoryReservation};
+use datafusion::execution::memory_pool::{MemoryConsumer, MemoryPool, MemoryReservation};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::planner::ExprPlanner;
@@ -17,6 +17,8 @@ use quire_store::{Files, Lease, Sizes};
 
 use crate::embed::Models;
 use crate::errors::Refused;
+use crate::running::{Share, floor_bytes};
+use crate::spread::{self, Cluster};
 
 pub struct Engine {
     pub(crate) state: SessionState,
@@ -25,8 +27,8 @@ pub struct Engine {
     pub sizes: Sizes,
     pub clock: Arc<dyn Clock>,
     pub governance: Governance,
-    /// What statements and derivations share.
-    pub(crate) memory_bytes: usize,
+    pub cluster: Cluster,
+    pub(crate) worker: (datafusion_distributed::Worker, spread::Ends),
     pub(crate) models: Models,
 }
 
@@ -42,23 +44,29 @@ pub struct Governance {
 }
 
 impl Engine {
-    /// Statements share `memory_bytes`. What does not fit spills to `spill_folder`, up to `spill_bytes`.
+    /// What does not fit the budget of `files` spills to `spill_folder`, up to `spill_bytes`.
     pub fn new(
         files: Files,
         clock: Arc<dyn Clock>,
         sizes: Sizes,
-        memory_bytes: usize,
         spill_folder: &Path,
         spill_bytes: u64,
         governance: Governance,
+        cluster: Cluster,
     ) -> Result<Self> {
         let spill = DiskManagerBuilder::default().with_mode(DiskManagerMode::Directories(vec![spill_folder.into()]));
         let runtime = RuntimeEnvBuilder::new()
-            .with_memory_pool(Arc::new(FairSpillPool::new(memory_bytes)))
+            .with_memory_pool(Share::new(files.budget.claim()))
             .with_disk_manager_builder(spill.with_max_temp_directory_size(spill_bytes));
         let mut config = SessionConfig::new();
         let options = config.options_mut();
         options.execution.time_zone = Some("UTC".into());
+        // An operator cannot spill less than a batch, and a sort sets this much aside for each partition.
+        let floor = floor_bytes(&files.budget);
+        if files.budget.most() < 512 << 20 {
+            options.set("datafusion.execution.batch_size", "2048").refused()?;
+        }
+        options.execution.sort_spill_reservation_bytes = (floor / 8 / *quire_model::threads::CORES).min(10 << 20);
         // The check compares field metadata too, which DataFusion does not carry through every function.
         options.execution.skip_physical_aggregate_schema_check = true;
         let mut state = SessionStateBuilder::new()
@@ -70,19 +78,21 @@ impl Engine {
         datafusion_functions_json::register_all(&mut state).refused()?;
         Ok(Self {
             planners: crate::plan::planners(&state),
+            worker: spread::worker(&state, &cluster, &files),
+            cluster,
             state,
             files,
             sizes,
             clock,
             governance,
-            memory_bytes,
             models: Models::default(),
         })
     }
 
-    /// Takes bytes from the statements' shared memory until the result is dropped, or refuses with `53200`.
+    /// Takes bytes from the node's budget until the result is dropped, or refuses with `53200`.
     pub fn reserve(&self, what: &str, bytes: usize) -> Result<MemoryReservation> {
-        let reservation = MemoryConsumer::new(what).register(&self.state.runtime_env().memory_pool);
+        let share: Arc<dyn MemoryPool> = Share::new(self.files.budget.claim());
+        let reservation = MemoryConsumer::new(what).register(&share);
         reservation.try_grow(bytes).refused()?;
         Ok(reservation)
     }

@@ -74,8 +74,12 @@ fn syntax(cause: &ParserError) -> Error {
 }
 
 pub(crate) fn refusal(cause: &DataFusionError) -> Error {
-    if let Some(known) = Error::cause_of(cause) {
-        return Error { row: None, ..known };
+    match Error::cause_of(cause) {
+        Some(known) if known.code == Code::Io && known.message.contains("used disk space") => {
+            return error!(OutOfMemory, "the statement needs more memory, and more disk than is free of --spill-limit");
+        }
+        Some(known) => return Error { row: None, ..known },
+        None => {}
     }
     let by_words = |text: &str, otherwise| {
         let code = WORDS.iter().find(|(words, _)| text.contains(words)).map_or(otherwise, |(_, code)| *code);

@@ -1,19 +1,31 @@
 //! What planning finds out about a statement, for its result and for the audit.
 
 use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
 
 use datafusion::logical_expr::Expr;
 use parking_lot::Mutex;
 use quire_model::CommitId;
+use quire_model::memory::Claim;
+
+use crate::running::Share;
 
 #[derive(Default)]
 pub struct Notes(Mutex<Noted>);
 
-#[derive(Default)]
-struct Noted {
+/// What the caller and the audit learn.
+#[derive(Default, Clone)]
+pub(crate) struct Told {
     paths: BTreeSet<String>,
     tables: BTreeSet<String>,
     past_commit: Option<CommitId>,
+}
+
+#[derive(Default)]
+struct Noted {
+    told: Told,
+    share: Weak<Share>,
+    write_memory: Weak<Claim>,
     is_momentary: bool,
     is_personal: bool,
     has_search: bool,
@@ -25,8 +37,34 @@ struct Noted {
 }
 
 impl Notes {
+    pub(crate) fn told(&self) -> Told {
+        self.0.lock().told.clone()
+    }
+
+    pub(crate) fn retell(&self, told: &Told) {
+        self.0.lock().told = told.clone();
+    }
+
+    /// The memory that it has waited for, while a plan of it still runs.
+    pub(crate) fn share(&self) -> Option<Arc<Share>> {
+        self.0.lock().share.upgrade()
+    }
+
+    pub(crate) fn was_admitted(&self, share: &Arc<Share>) {
+        self.0.lock().share = Arc::downgrade(share);
+    }
+
+    pub(crate) fn writes_with(&self, memory: &Arc<Claim>) {
+        self.0.lock().write_memory = Arc::downgrade(memory);
+    }
+
+    pub(crate) fn holds_memory(&self) -> bool {
+        let noted = self.0.lock();
+        noted.share.strong_count() + noted.write_memory.strong_count() > 0
+    }
+
     pub(crate) fn used(&self, path: &str) {
-        self.0.lock().paths.insert(path.into());
+        self.0.lock().told.paths.insert(path.into());
     }
 
     pub(crate) fn searches(&self) {
@@ -82,26 +120,26 @@ impl Notes {
 
     /// How it has reached rows, such as `scan` or `key index, scan`; empty if no table was read.
     pub fn access_path(&self) -> String {
-        self.0.lock().paths.iter().cloned().collect::<Vec<_>>().join(", ")
+        self.0.lock().told.paths.iter().cloned().collect::<Vec<_>>().join(", ")
     }
 
     pub fn named(&self, table: &str) {
-        self.0.lock().tables.insert(table.into());
+        self.0.lock().told.tables.insert(table.into());
     }
 
     /// The tables and views that it named, itself or through a view.
     pub fn tables(&self) -> Vec<String> {
-        self.0.lock().tables.iter().cloned().collect()
+        self.0.lock().told.tables.iter().cloned().collect()
     }
 
     pub(crate) fn read_as_of(&self, commit: CommitId) {
-        let past = &mut self.0.lock().past_commit;
+        let past = &mut self.0.lock().told.past_commit;
         *past = Some(commit).max(*past);
     }
 
     /// The latest commit that it was told to read at.
     pub fn past_commit(&self) -> Option<CommitId> {
-        self.0.lock().past_commit
+        self.0.lock().told.past_commit
     }
 
     /// It has used something that the next statement may find changed, such as the time.

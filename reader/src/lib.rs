@@ -12,7 +12,9 @@ mod interrupt;
 mod login;
 mod repeats;
 mod run;
+mod running;
 mod scope;
+mod service;
 mod trail;
 mod transaction;
 mod turn;
@@ -40,6 +42,7 @@ use tokio_util::sync::CancellationToken;
 use crate::consumers::Consumers;
 use crate::interrupt::Interrupt;
 use crate::login::Logins;
+use crate::running::Running;
 use crate::trail::Trail;
 
 pub struct Reader {
@@ -50,7 +53,7 @@ pub struct Reader {
     coordinator: Arc<dyn Coordinator>,
     indexer: Arc<dyn Indexer>,
     nodes: Arc<dyn Node>,
-    readers: Arc<dyn quire_proto::Reader>,
+    running: Arc<Running>,
     defaults: Settings,
     logins: Logins,
     consumers: Consumers,
@@ -128,7 +131,7 @@ impl Reader {
         engine: Arc<Engine>,
         audit: Arc<Audit>,
         branches: Arc<Branches>,
-        peers: Arc<impl Indexer + Node + quire_proto::Reader>,
+        peers: Arc<impl Indexer + Node>,
         defaults: Settings,
         issuer: Option<Issuer>,
     ) -> Arc<Self> {
@@ -139,8 +142,8 @@ impl Reader {
             audit,
             branches,
             indexer: peers.clone(),
-            nodes: peers.clone(),
-            readers: peers,
+            nodes: peers,
+            running: Arc::default(),
             defaults,
             logins: Logins::new(issuer),
             consumers: Consumers::default(),
@@ -201,7 +204,11 @@ impl Reader {
         let Request { statement, parameters, rows, settings, stands_alone, only_plans, cancel } = request;
         let transaction = connection.state.lock().transaction.clone().filter(|_| !stands_alone);
         let fail = |_: &Error| transaction.iter().for_each(|transaction| transaction.fail());
-        let mut call = self.call(connection, &statement, &settings, cancel).await.inspect_err(fail)?;
+        let mut call = self.call(connection, &statement, &settings, cancel.clone()).await.inspect_err(fail)?;
+        let (parsed, login, settings) = (statement.clone(), connection.identity.name.clone(), call.settings.clone());
+        let (started_at, no_rows) = (self.engine.clock.now(), None.into());
+        let listed =
+            self.running.list(running::Statement { parsed, login, settings, started_at, cancel, rows: no_rows });
         let parameters = checked_parameters(&statement, parameters).inspect_err(fail);
         call.parameters = parameters.map_err(|refusal| call.trail.refused(refusal))?;
         let is_query = statement.statement.is_query();
@@ -234,7 +241,7 @@ impl Reader {
         if is_query && outcome.count.is_none() {
             call.trail.begin().inspect_err(fail)?;
             let identity = connection.identity.clone();
-            let batches = call.interrupt.clone().guard_rows(outcome.rows.batches);
+            let batches = call.interrupt.clone().guard_rows(listed.with_rows(outcome.rows.batches));
             let batches = batches.then(move |batch| {
                 let (identity, lease) = (identity.clone(), lease.clone());
                 async move {

@@ -35,6 +35,7 @@ impl Call<'_> {
             }
             Statement::VerifyAudit => return Box::pin(self.verify_audit()).await.map(Outcome::of),
             Statement::ChangeNodes { node, adds } => Box::pin(self.change_nodes(node, *adds)).await?,
+            Statement::Cancel(id) => Box::pin(async { quire_query::cancel(&self.scope().await?, id).await }).await?,
             Statement::Empty => {}
         }
         Ok(Outcome::of(Rows::none()))
@@ -49,7 +50,9 @@ impl Call<'_> {
                         count = Some(whole.num_rows() as u64);
                         Rows::ready(whole)
                     }
-                    None => self.interrupt.guard(Box::pin(quire_query::query(&scope, select))).await?,
+                    None => {
+                        self.interrupt.guard(Box::pin(quire_query::query(&scope, select, &self.parsed.text))).await?
+                    }
                 }
             }
             Statement::Explain { query, analyze, verbose } => {

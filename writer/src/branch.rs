@@ -56,7 +56,7 @@ async fn take_epoch(tenure: &Tenure) -> Result<(Placement, Tail, Wal)> {
         Some(file) => manifest::read(&context.files, file).await?,
         None => Manifest::default(),
     };
-    let mut tail = Tail::new(Epoch(placement.epoch), manifest);
+    let mut tail = Tail::new(Epoch(placement.epoch), manifest, context.files.budget.claim());
     let wal = recovery::recover(context, &placement, &mut tail).await?;
     if let Some(floor) = tenure.floor(placement.floor) {
         // Each commit that was lost may have moved "now" on by a microsecond.

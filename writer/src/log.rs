@@ -253,7 +253,7 @@ impl Log {
         }
         let tail = self.tail.lock();
         match &tail.flush_failure {
-            _ if tail.bytes < 4 * self.context.limits.flush_bytes => Ok(()),
+            _ if tail.memory.bytes() < 4 * self.context.limits.flush_bytes => Ok(()),
             Some(cause) if cause.code == Code::DiskFull => Err(cause.clone()),
             Some(cause) => refuse!(QueueFull, "the tail is full, and cannot be flushed: {}", cause.message),
             None => refuse!(QueueFull, "the tail is full until its flush ends; try again"),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
 
 use bytes::Bytes;
+use quire_model::memory::Claim;
 use quire_model::{CommitId, Epoch, Error, Result, Timestamp};
 use quire_proto::{Answers, HeadReply, HeadRequest, Manifest};
 use tokio::time::Instant;
@@ -36,7 +37,8 @@ pub struct Tail {
     epoch: Epoch,
     pub manifest: Arc<Manifest>,
     commits: VecDeque<Logged>,
-    pub bytes: usize,
+    /// Of the commits.
+    pub memory: Claim,
     /// Readers see commits up to this one.
     visible: CommitId,
     pub durable: Durable,
@@ -55,11 +57,11 @@ pub struct Tail {
 }
 
 impl Tail {
-    pub fn new(epoch: Epoch, manifest: Manifest) -> Self {
+    pub fn new(epoch: Epoch, manifest: Manifest, memory: Claim) -> Self {
         Self {
             epoch,
             commits: VecDeque::new(),
-            bytes: 0,
+            memory,
             visible: CommitId(manifest.commit),
             durable: Durable {
                 commit: CommitId(manifest.commit),
@@ -110,7 +112,7 @@ impl Tail {
     }
 
     pub fn push(&mut self, commit: Logged) {
-        self.bytes += commit.encoded.len();
+        self.memory.resize(self.memory.bytes() + commit.encoded.len());
         self.promised = self.promised.max(commit.time);
         self.commits.push_back(commit);
     }
@@ -151,7 +153,7 @@ impl Tail {
             true => self.durable.next_frame >= self.manifest.next_frame + context.limits.flush_frames,
             false => self.durable.count > 0,
         };
-        self.bytes >= context.limits.flush_bytes || (context.is_shared && has_many_frames)
+        self.memory.bytes() >= context.limits.flush_bytes || (context.is_shared && has_many_frames)
     }
 
     pub fn oldest_change(&self) -> Option<Instant> {
@@ -161,7 +163,8 @@ impl Tail {
     /// Swaps in a manifest, and lets go of the commits that it covers.
     pub fn flushed(&mut self, manifest: Manifest) {
         let covered = self.commits.partition_point(|commit| commit.id.0 <= manifest.commit);
-        self.bytes -= self.commits.drain(..covered).map(|commit| commit.encoded.len()).sum::<usize>();
+        let freed: usize = self.commits.drain(..covered).map(|commit| commit.encoded.len()).sum();
+        self.memory.resize(self.memory.bytes() - freed);
         self.manifest = Arc::new(manifest);
     }
 }

@@ -4,6 +4,7 @@ mod cluster;
 mod groups;
 mod kafka;
 mod repeat;
+mod store;
 
 use std::error::Error;
 use std::path::PathBuf;
@@ -64,6 +65,8 @@ enum Work {
         runs: usize,
         #[arg(long)]
         out: PathBuf,
+        #[arg(long)]
+        rows_per_reader: Option<String>,
     },
     /// Sends messages through a mock Kafka cluster into the table `sales`
     Kafka {
@@ -81,6 +84,10 @@ enum Work {
     },
     /// Starts a cluster, and measures it
     Cluster(cluster::Measure),
+    /// Serves a slow object store, until its input ends
+    Store(store::Serve),
+    /// Times a block from each tier of the cache
+    Tiers(store::Tiers),
 }
 
 async fn query(mut client: Client, text: &str, runs: usize, out: PathBuf) -> Outcome<Value> {
@@ -102,13 +109,18 @@ async fn query(mut client: Client, text: &str, runs: usize, out: PathBuf) -> Out
 async fn main() -> Outcome<()> {
     let measured = match Work::parse() {
         Work::Repeat { server, repeat } => repeat.run(&server.url, &server.user, &server.password).await?,
-        Work::Query { server, file, runs, out } => {
-            let client = Client::log_in(&server.url, &Default::default(), &server.user, &server.password).await?;
+        Work::Query { server, file, runs, out, rows_per_reader } => {
+            let mut client = Client::log_in(&server.url, &Default::default(), &server.user, &server.password).await?;
+            if let Some(rows) = rows_per_reader {
+                client.set("rows_per_reader", &rows).await?;
+            }
             query(client, &std::fs::read_to_string(file)?, runs, out).await?
         }
         Work::Kafka { server, flow } => flow.run(&server.on_wire().await?).await?,
         Work::Groups { server, drain } => drain.run(&server.on_wire().await?).await?,
         Work::Cluster(measure) => measure.run().await?,
+        Work::Store(serve) => serve.run().await?,
+        Work::Tiers(tiers) => tiers.run().await?,
     };
     println!("{measured}");
     Ok(())

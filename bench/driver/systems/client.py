@@ -79,12 +79,14 @@ class Client:
         pace = [] if rate is None else [f"--rate={rate}"]
         return self.repeat_with(statement, 0, parameters, f"--calls={len(parameters)}", *pace)
 
-    def query(self, sql: str) -> tuple[float, pa.Table]:
+    def query(self, sql: str, *flags: str) -> tuple[float, pa.Table]:
         """The seconds and the answer of one run of a prepared statement, with the result cache off."""
         with self.setup.folder("query") as folder:
             statement, answer = folder / "query.sql", folder / "answer.arrow"
             statement.write_text(sql)
-            result = json.loads(self._call("query", "--file", str(statement), "--runs", "1", "--out", str(answer)))
+            result = json.loads(
+                self._call("query", "--file", str(statement), "--runs", "1", "--out", str(answer), *flags)
+            )
             return result["seconds"][0], pa.ipc.open_stream(answer.read_bytes()).read_all()
 
     def figures(self, command: str, *arguments: str, **flags: int) -> dict[str, float]:

@@ -4,7 +4,7 @@ import os
 import re
 import secrets
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPException
@@ -28,6 +28,8 @@ class Quire:
     client: Client
     wire: PostgreSQL
     data: Path
+    name: str
+    """Its peer address."""
 
     def sql(self, text: str) -> str:
         """The result as CSV."""
@@ -81,20 +83,32 @@ class Quire:
 
 
 @contextmanager
-def start(setup: Setup, memory_limit_bytes: int | None = None) -> Iterator[Quire]:
+def start(
+    setup: Setup,
+    memory_limit_bytes: int | None = None,
+    variables: Mapping[str, str] | None = None,
+    core: int | None = None,
+) -> Iterator[Quire]:
     ports = dict(zip(("flight", "http", "pg", "peer"), process.free_ports(4), strict=True))
-    password = secrets.token_hex(16)
+    own = {f"QUIRE_{door.upper()}_ADDR": f"127.0.0.1:{port}" for door, port in ports.items()}
+    own |= {"QUIRE_ROOT_PASSWORD": secrets.token_hex(16), **(variables or {})}
+    password = own["QUIRE_ROOT_PASSWORD"]
     with setup.folder("quire") as folder:
-        command: list[str | Path] = [setup.quire, "serve", "--data", folder / "data"]
-        for door, port in ports.items():
-            command += [f"--{door}-addr", f"127.0.0.1:{port}"]
+        pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]
+        command: list[str | Path] = [*pinned, setup.quire, "serve", "--data", folder / "data"]
         if memory_limit_bytes is not None:
             command += ["--memory-limit", f"{memory_limit_bytes // 2**20}MiB"]
-        with process.serve(command, folder / "log", signal.SIGTERM, {"QUIRE_ROOT_PASSWORD": password}) as server:
+        with process.serve(command, folder / "log", signal.SIGTERM, own) as server:
             server.wait_until(lambda: _ready(ports["http"]))
             flight = Client(setup, f"grpc://127.0.0.1:{ports['flight']}", "root", password)
             wire = Client(setup, f"postgresql://127.0.0.1:{ports['pg']}/default", "root", password)
-            yield Quire(server, flight, PostgreSQL(setup.cache / "postgresql/bin", wire), folder / "data")
+            yield Quire(
+                server,
+                flight,
+                PostgreSQL(setup.cache / "postgresql/bin", wire),
+                folder / "data",
+                own["QUIRE_PEER_ADDR"],
+            )
 
 
 def _ready(port: int) -> bool:

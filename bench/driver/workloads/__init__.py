@@ -13,6 +13,7 @@ from driver.workloads import (
     growth,
     history,
     inserts,
+    large,
     lazy,
     load,
     pgbench,
@@ -21,6 +22,7 @@ from driver.workloads import (
     steady,
     streams,
     text,
+    tiers,
     tpch,
     vectors,
     views,
@@ -48,4 +50,7 @@ WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "embed": embed.run,
     "graphs": graphs.run,
     "cluster": cluster.run,
+    "tiers": tiers.run,
+    "large": large.run_tpch,
+    "spread": large.run_spread,
 }

@@ -1,8 +1,18 @@
 //! The cache that every role reads files through.
 //!
-//! Files are immutable, so nothing is ever invalidated. No byte is returned before its block's checksum has matched.
+//! Files are immutable, so nothing is ever invalidated. No byte is returned before its block's checksum has matched,
+//! whichever tier it came from.
+
+mod blocks;
+mod local;
+mod neighbours;
+mod ring;
+mod shelf;
+#[cfg(test)]
+mod tests;
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,7 +20,17 @@ use arrow::array::ArrayRef;
 use bytes::Bytes;
 use foyer::{CacheBuilder, S3FifoConfig};
 use quire_model::{Result, refuse};
-use quire_proto::File;
+use quire_proto::{BlocksReply, BlocksRequest, BlocksWanted, File};
+
+use self::blocks::{Blocks, Found};
+pub use self::blocks::{Counts, Origin};
+use self::local::Local;
+pub use self::local::{Disk, MIN_DISK_BYTES};
+use self::neighbours::Neighbours;
+pub use self::neighbours::Peers;
+pub use self::ring::Ring;
+use self::shelf::ENTRY_BYTES;
+pub use self::shelf::Shelf;
 
 pub const BLOCK_BYTES: usize = 256 << 10;
 
@@ -19,92 +39,112 @@ pub fn describe(path: String, contents: &[u8]) -> File {
     File { path, bytes: contents.len() as u64, checksums: contents.chunks(BLOCK_BYTES).map(crc32fast::hash).collect() }
 }
 
-struct Decoded {
-    value: Arc<dyn Any + Send + Sync>,
-    bytes: usize,
-}
-
 /// Names a run of one column's values: a file, a field, and the run's place.
 pub type ChunkKey = (u64, u32, u32);
 
 pub struct Cache {
-    blocks: foyer::Cache<(String, usize), Bytes>,
+    blocks: Arc<Blocks>,
     chunks: foyer::Cache<ChunkKey, ArrayRef>,
-    decoded: foyer::Cache<String, Decoded>,
+    decoded: Shelf,
+    /// Of whole queries.
+    pub results: Shelf,
+    pub result_counts: Counts,
+}
+
+fn numbers(range: &Range<u64>) -> Range<u32> {
+    let end = if range.is_empty() { 0 } else { range.end.div_ceil(BLOCK_BYTES as u64) };
+    (range.start / BLOCK_BYTES as u64) as u32..end as u32
+}
+
+fn cut(found: &Found, range: &Range<u64>) -> Bytes {
+    let (start, end) = (range.start as usize, range.end as usize);
+    let pieces = numbers(range).map(|number| {
+        let (block, offset) = (&found[&number], number as usize * BLOCK_BYTES);
+        block.slice(start.saturating_sub(offset)..block.len().min(end - offset))
+    });
+    match &Vec::from_iter(pieces)[..] {
+        [only] => only.clone(),
+        pieces => pieces.concat().into(),
+    }
 }
 
 impl Cache {
-    pub fn new(memory_bytes: usize) -> Self {
-        let blocks = CacheBuilder::new(memory_bytes / 2).with_shards(4).with_eviction_config(S3FifoConfig::default());
-        let chunks = CacheBuilder::new(memory_bytes / 4).with_shards(4).with_eviction_config(S3FifoConfig::default());
-        // One shard, since an entry must fit its shard and these can be large.
-        let decoded = CacheBuilder::new(memory_bytes / 4).with_shards(1).with_eviction_config(S3FifoConfig::default());
-        Self {
-            blocks: blocks.with_weighter(|_, block: &Bytes| block.len() + 256).build(),
-            chunks: chunks.with_weighter(|_, chunk: &ArrayRef| chunk.get_array_memory_size() + 256).build(),
-            decoded: decoded.with_weighter(|_, decoded: &Decoded| decoded.bytes + 256).build(),
-        }
+    /// Only a reader of a cluster has `peers`.
+    pub async fn open(
+        origin: Arc<dyn Origin>,
+        memory_bytes: usize,
+        disk: Option<Disk>,
+        peers: Option<Arc<dyn Peers>>,
+    ) -> Result<Self> {
+        let (sixteenth, chunks) = (memory_bytes / 16, CacheBuilder::new(memory_bytes / 4).with_shards(4));
+        let (local, chunks) =
+            (Local::open(7 * sixteenth, disk).await?, chunks.with_eviction_config(S3FifoConfig::default()));
+        Ok(Self {
+            blocks: Blocks::new(local, peers.map(Neighbours::new), origin, 7 * sixteenth).into(),
+            chunks: chunks.with_weighter(|_, chunk: &ArrayRef| chunk.get_array_memory_size() + ENTRY_BYTES).build(),
+            decoded: Shelf::new(4 * sixteenth),
+            results: Shelf::new(sixteenth),
+            result_counts: Counts::default(),
+        })
     }
 
-    /// The bytes of a range of a file. `fetch` is called once for each run of blocks that are not held.
-    pub async fn read<F>(&self, file: &File, range: Range<u64>, fetch: impl Fn(Range<u64>) -> F) -> Result<Bytes>
-    where
-        F: Future<Output = Result<Bytes>>,
-    {
-        if let Some(held) = self.in_one_block(file, &range) {
-            return Ok(held);
-        }
-        if range.start > range.end || range.end > file.bytes {
+    pub async fn close(&self) {
+        self.blocks.local.close().await;
+    }
+
+    /// By the names that `system.cache` shows.
+    pub fn tiers(&self) -> [(&'static str, &Counts); 4] {
+        let [l1, l2, l3] = &self.blocks.counts;
+        [("result", &self.result_counts), ("l1", l1), ("l2", l2), ("l3", l3)]
+    }
+
+    /// `None` on a node that is no reader of a cluster.
+    pub fn ring(&self) -> Option<Arc<Ring>> {
+        self.blocks.neighbours.as_ref().map(Neighbours::ring)
+    }
+
+    /// The bytes of each range. Blocks that are not held are fetched side by side, and neighbouring ones together.
+    pub async fn read_all(&self, file: &File, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        if ranges.iter().any(|range| range.start > range.end || range.end > file.bytes) {
             refuse!(Damaged, "{} is damaged: it refers to bytes past its end", file.path);
         }
-        let (start, end) = (range.start as usize, range.end as usize);
-        let numbers = start / BLOCK_BYTES..end.div_ceil(BLOCK_BYTES);
-        let held = |number| self.blocks.get(&(file.path.clone(), number)).map(|block| block.value().clone());
-        let mut blocks: Vec<Option<Bytes>> = numbers.clone().map(held).collect();
-        let mut number = numbers.start;
-        for run in blocks.chunk_by_mut(|a, b| a.is_none() && b.is_none()) {
-            if run[0].is_none() {
-                let wanted = (number * BLOCK_BYTES) as u64..file.bytes.min(((number + run.len()) * BLOCK_BYTES) as u64);
-                self.admit(file, number, &Box::pin(fetch(wanted)).await?, run)?;
-            }
-            number += run.len();
+        if let Some(held) = ranges.iter().map(|range| self.in_one_block(file, range)).collect() {
+            self.blocks.counts[0].add(ranges.iter().filter(|range| !range.is_empty()).count(), 0);
+            return Ok(held);
         }
-        let mut pieces = blocks.into_iter().flatten().zip(numbers).map(|(block, number)| {
-            let offset = number * BLOCK_BYTES;
-            block.slice(start.saturating_sub(offset)..block.len().min(end - offset))
-        });
-        let first = pieces.next().unwrap_or_default();
-        if first.len() == end - start {
-            return Ok(first);
-        }
-        let mut joined = Vec::with_capacity(end - start);
-        std::iter::once(first).chain(pieces).for_each(|piece| joined.extend_from_slice(&piece));
-        Ok(joined.into())
+        let (held, fetches) = self.blocks.start(file, ranges.iter().flat_map(numbers).collect(), false);
+        let found = if fetches.is_empty() { held } else { Box::pin(blocks::finish(held, fetches)).await? };
+        Ok(ranges.iter().map(|range| cut(&found, range)).collect())
     }
 
-    /// The bytes of the range, if it is empty or lies in one block that is held.
-    pub fn in_one_block(&self, file: &File, range: &Range<u64>) -> Option<Bytes> {
-        let (number, start) = (range.start as usize / BLOCK_BYTES, range.start as usize % BLOCK_BYTES);
-        match range.end.checked_sub(range.start).filter(|_| range.end <= file.bytes)? as usize {
-            0 => Some(Bytes::new()),
-            length if start + length > BLOCK_BYTES => None,
-            length => Some(self.blocks.get(&(file.path.clone(), number))?.value().slice(start..start + length)),
+    /// The bytes of the range, if it is empty or lies in one block that memory holds.
+    fn in_one_block(&self, file: &File, range: &Range<u64>) -> Option<Bytes> {
+        let (start, length) = (range.start as usize % BLOCK_BYTES, (range.end - range.start) as usize);
+        match numbers(range) {
+            none if none.is_empty() => Some(Bytes::new()),
+            one if one.len() == 1 => Some(self.blocks.local.in_memory(file, one.start)?.slice(start..start + length)),
+            _ => None,
         }
     }
 
-    fn admit(&self, file: &File, first: usize, fetched: &[u8], run: &mut [Option<Bytes>]) -> Result<()> {
-        let mut blocks = fetched.chunks(BLOCK_BYTES);
-        for (slot, number) in run.iter_mut().zip(first..) {
-            let Some(block) = blocks.next().filter(|block| file.checksums.get(number) == Some(&crc32fast::hash(block)))
-            else {
-                refuse!(Damaged, "{} is damaged: the checksum of block {number} does not match", file.path);
-            };
-            // A copy, so that evicting this block frees it whatever happens to its neighbours.
-            let block = Bytes::copy_from_slice(block);
-            self.blocks.insert((file.path.clone(), number), block.clone());
-            *slot = Some(block);
+    /// Starts to fetch a range that is about to be read.
+    pub fn prefetch(&self, file: &File, range: Range<u64>) {
+        drop(self.blocks.start(file, numbers(&range).collect(), false));
+    }
+
+    /// Answers another reader.
+    pub async fn serve(&self, request: BlocksRequest) -> Result<BlocksReply> {
+        let (wanted, numbers, file) = (request.wanted(), request.numbers, request.file.unwrap_or_default());
+        if numbers.iter().any(|number| *number as usize >= file.checksums.len()) {
+            refuse!(Protocol, "a peer asks for blocks past the end of {}", file.path);
         }
-        Ok(())
+        if wanted == BlocksWanted::Held {
+            return Ok(BlocksReply { blocks: self.blocks.held(&file, &numbers).await });
+        }
+        let (held, fetches) = self.blocks.start(&file, BTreeSet::from_iter(numbers.iter().copied()), true);
+        let mut blocks = blocks::finish(held, fetches).await?;
+        blocks.retain(|number, _| wanted == BlocksWanted::All && numbers.contains(number));
+        Ok(BlocksReply { blocks })
     }
 
     pub fn chunk(&self, key: ChunkKey) -> Option<ArrayRef> {
@@ -130,54 +170,11 @@ impl Cache {
     }
 
     pub fn held<T: Any + Send + Sync>(&self, key: &str) -> Option<Arc<T>> {
-        self.decoded.get(key).and_then(|entry| entry.value().value.clone().downcast().ok())
+        self.decoded.held(key)
     }
 
-    /// The key must name everything that went into the value.
+    /// As [`Shelf::hold`].
     pub fn hold<T: Any + Send + Sync>(&self, key: String, value: T, bytes: usize) -> Arc<T> {
-        let value = Arc::new(value);
-        self.decoded.insert(key, Decoded { value: value.clone(), bytes });
-        value
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::cell::Cell;
-
-    use quire_model::Code;
-
-    use super::*;
-
-    fn contents() -> Bytes {
-        (0..3 * BLOCK_BYTES + 100).map(|at| (at % 251) as u8).collect()
-    }
-
-    #[tokio::test]
-    async fn any_range_is_right_and_each_block_is_fetched_once() {
-        let (contents, cache, fetched) = (contents(), Cache::new(64 << 20), Cell::new(0));
-        let file = describe("f".into(), &contents);
-        let edges = [BLOCK_BYTES + 1, 0, 7, BLOCK_BYTES, 3 * BLOCK_BYTES - 1, contents.len()];
-        for (start, end) in
-            edges.iter().flat_map(|start| edges.map(|end| (*start, end))).filter(|(start, end)| start <= end)
-        {
-            let fetch = |range: Range<u64>| {
-                fetched.set(fetched.get() + range.end - range.start);
-                std::future::ready(Ok(contents.slice(range.start as usize..range.end as usize)))
-            };
-            assert_eq!(cache.read(&file, start as u64..end as u64, fetch).await.unwrap(), contents.slice(start..end));
-        }
-        assert_eq!(fetched.get(), file.bytes);
-    }
-
-    #[tokio::test]
-    async fn a_changed_or_short_block_is_never_returned() {
-        let file = describe("f".into(), &contents());
-        let mut changed = contents().to_vec();
-        changed[BLOCK_BYTES + 5] ^= 1;
-        for bad in [Bytes::from(changed), contents().slice(..BLOCK_BYTES)] {
-            let read = Cache::new(1 << 20).read(&file, 0..file.bytes, |_| std::future::ready(Ok(bad.clone()))).await;
-            assert_eq!(read.unwrap_err().code, Code::Damaged);
-        }
+        self.decoded.hold(key, value, bytes)
     }
 }

@@ -10,6 +10,7 @@ mod ids;
 pub mod internal;
 pub mod ipc;
 pub mod limits;
+pub mod memory;
 pub mod names;
 pub mod password;
 pub mod principals;

@@ -47,6 +47,36 @@ impl Field {
         }
     }
 
+    pub fn from_stored(field: &proto::Field) -> Result<Self> {
+        Ok(Self {
+            not_null: field.not_null,
+            not_null_since: field.not_null_since,
+            default: field.default.clone(),
+            serial: field.serial,
+            backfill: field.backfill.clone(),
+            max_chars: field.max_chars,
+            analyzer: field.analyzer.clone(),
+            embedding: field.embedding.clone().map(Box::new),
+            ..Self::new(FieldId(field.id), &field.name, Type::parse(&field.r#type)?)
+        })
+    }
+
+    pub fn stored(&self) -> proto::Field {
+        proto::Field {
+            id: self.id.0,
+            name: self.name.clone(),
+            r#type: self.ty.to_string(),
+            not_null: self.not_null,
+            not_null_since: self.not_null_since,
+            default: self.default.clone(),
+            serial: self.serial,
+            backfill: self.backfill.clone(),
+            max_chars: self.max_chars,
+            analyzer: self.analyzer.clone(),
+            embedding: self.embedding.as_deref().cloned(),
+        }
+    }
+
     pub fn is_generated_key(&self) -> bool {
         self.name == Self::GENERATED_KEY
     }
@@ -260,19 +290,7 @@ impl Table {
     }
 
     pub fn from_entry(entry: &proto::Entry, stored: &proto::Table) -> Result<Self> {
-        let fields = stored.fields.iter().map(|field| {
-            Ok(Field {
-                not_null: field.not_null,
-                not_null_since: field.not_null_since,
-                default: field.default.clone(),
-                serial: field.serial,
-                backfill: field.backfill.clone(),
-                max_chars: field.max_chars,
-                analyzer: field.analyzer.clone(),
-                embedding: field.embedding.clone().map(Box::new),
-                ..Field::new(FieldId(field.id), &field.name, Type::parse(&field.r#type)?)
-            })
-        });
+        let fields = stored.fields.iter().map(Field::from_stored);
         Ok(Self::from_parts(TableId(entry.id), &entry.name, entry.defined_at, stored, fields.collect::<Result<_>>()?))
     }
 
@@ -294,21 +312,8 @@ impl Table {
     }
 
     pub fn stored(&self) -> proto::Table {
-        let fields = self.fields.iter().map(|field| proto::Field {
-            id: field.id.0,
-            name: field.name.clone(),
-            r#type: field.ty.to_string(),
-            not_null: field.not_null,
-            not_null_since: field.not_null_since,
-            default: field.default.clone(),
-            serial: field.serial,
-            backfill: field.backfill.clone(),
-            max_chars: field.max_chars,
-            analyzer: field.analyzer.clone(),
-            embedding: field.embedding.as_deref().cloned(),
-        });
         proto::Table {
-            fields: fields.collect(),
+            fields: self.fields.iter().map(Field::stored).collect(),
             key: FieldId::stored(&self.key),
             next_field_id: self.next_field_id,
             doc: self.doc.map(|id| id.0),

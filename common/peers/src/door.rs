@@ -32,6 +32,10 @@ impl Peers {
             let mut server = Grpc::new(Raw).max_decoding_message_size(usize::MAX);
             match admit(&wire, &path, request.headers()) {
                 Ok(()) if path == exchange::PATH => server.streaming(Calls(peers, wire), request).await,
+                Ok(()) if path.starts_with("/worker.") => match peers.own.worker.get() {
+                    Ok(worker) => worker(request.map(tonic::body::Body::new)).await,
+                    Err(refusal) => status(refusal.into()).into_http(),
+                },
                 Ok(()) => server.unary(Call(peers, path), request).await,
                 Err(refusal) => status(refusal.into()).into_http(),
             }

@@ -14,13 +14,16 @@ mod wire;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
+use axum::http::{Request, Response};
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use quire_model::{Result, error};
 use quire_proto::{Coordinator, Indexer, Node, Reader, Remote, Voter, Writer};
 use quire_store::Lease;
+use tonic::body::Body;
 
 use crate::requests::Requests;
-pub use crate::wire::Wire;
+pub use crate::wire::{Tunnel, Wire};
 
 /// How many leases a request waits for a node that can answer it. A failover takes little more than one.
 const PATIENCE_LEASES: u32 = 3;
@@ -44,7 +47,11 @@ pub struct Own {
     pub indexer: Slot<dyn Indexer>,
     pub reader: Slot<dyn Reader>,
     pub node: Slot<dyn Node>,
+    /// Runs parts of other readers' queries.
+    pub worker: Slot<Worker>,
 }
+
+pub type Worker = dyn Fn(Request<Body>) -> BoxFuture<'static, Response<Body>> + Send + Sync;
 
 pub struct Slot<Role: ?Sized>(OnceLock<Weak<Role>>);
 
@@ -85,6 +92,11 @@ impl Peers {
             Some(wire) => Ok(far(Arc::new(wire.to(node)))),
             None => own.get(),
         }
+    }
+
+    /// To another reader's [`Worker`].
+    pub async fn tunnel(&self, node: &str) -> Result<Tunnel> {
+        self.wire.as_ref().ok_or_else(|| error!(Unavailable, "the node has no peers"))?.tunnel(node).await
     }
 
     pub fn voter(&self, node: &str) -> Result<Arc<dyn Voter>> {

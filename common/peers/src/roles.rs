@@ -5,9 +5,10 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use quire_model::{BranchId, Code, Error, Result, error, refuse};
 use quire_proto::{
-    CatchUpRequest, CommitReply, CommitRequest, ConsumersReply, ConsumersRequest, EditRequest, Empty, FlushRequest,
-    HeadReply, HeadRequest, HoldingsReply, HoldingsRequest, Indexer, LastErrorsRequest, Node, Reader, Refusal,
-    ReserveReply, ReserveRequest, Roster, StatusReply, StatusRequest, SyncRequest, TakeTurnRequest, Troubles, Turn,
+    BlocksReply, BlocksRequest, CancelRequest, CatchUpRequest, CommitReply, CommitRequest, ConsumersReply,
+    ConsumersRequest, EditRequest, Empty, FlushRequest, HeadReply, HeadRequest, HoldingsReply, HoldingsRequest,
+    Indexer, LastErrorsRequest, Node, QueriesReply, QueriesRequest, Reader, Refusal, ReserveReply, ReserveRequest,
+    Role, Roster, SearchReply, SearchRequest, StatusReply, StatusRequest, SyncRequest, TakeTurnRequest, Troubles, Turn,
     Writer,
 };
 use quire_store::View;
@@ -160,6 +161,26 @@ impl Node for Peers {
         let (node, to) = (request.node.clone(), self.reach(&request.node, &self.own.node, |far| far)?);
         self.at_node(&node, to.holdings(request)).await
     }
+
+    async fn blocks(&self, request: BlocksRequest) -> Result<BlocksReply, Refusal> {
+        let (node, to) = (request.node.clone(), self.reach(&request.node, &self.own.node, |far| far)?);
+        self.at_node(&node, to.blocks(request)).await
+    }
+}
+
+#[async_trait]
+impl quire_store::cache::Peers for Peers {
+    fn own_name(&self) -> &str {
+        self.lease.node()
+    }
+
+    fn readers(&self) -> Vec<(String, u64)> {
+        self.lease.view().roster.serving(Role::Reader).map(|reader| (reader.name.clone(), reader.session)).collect()
+    }
+
+    async fn blocks_of(&self, request: BlocksRequest) -> Result<BlocksReply, Refusal> {
+        self.blocks(request).await
+    }
 }
 
 #[async_trait]
@@ -167,5 +188,20 @@ impl Reader for Peers {
     async fn consumers(&self, request: ConsumersRequest) -> Result<ConsumersReply, Refusal> {
         let (node, to) = (request.node.clone(), self.reach(&request.node, &self.own.reader, |far| far)?);
         self.at_node(&node, to.consumers(request)).await
+    }
+
+    async fn queries(&self, request: QueriesRequest) -> Result<QueriesReply, Refusal> {
+        let (node, to) = (request.node.clone(), self.reach(&request.node, &self.own.reader, |far| far)?);
+        self.at_node(&node, to.queries(request)).await
+    }
+
+    async fn cancel(&self, request: CancelRequest) -> Result<Empty, Refusal> {
+        let (node, to) = (request.node.clone(), self.reach(&request.node, &self.own.reader, |far| far)?);
+        self.at_node(&node, to.cancel(request)).await
+    }
+
+    async fn search(&self, request: SearchRequest) -> Result<SearchReply, Refusal> {
+        let (node, to) = (request.node.clone(), self.reach(&request.node, &self.own.reader, |far| far)?);
+        self.at_node(&node, to.search(request)).await
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use axum::http::uri::PathAndQuery;
+use axum::http::{self, HeaderMap};
 use bytes::{Buf, BufMut, Bytes};
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
@@ -16,11 +17,14 @@ use quire_model::{Code, Error, Result, error};
 use quire_proto::{Refusal, Remote, Transport};
 use quire_store::Lease;
 use tokio::sync::OnceCell;
+use tonic::body::Body;
 use tonic::client::Grpc;
 use tonic::codec::{Codec, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, ClientTlsConfig, Endpoint};
 use tonic::{Request, Status};
+use tower::ServiceExt;
+use tower::util::BoxCloneSyncService;
 
 use crate::exchange::{self, Broken, Exchange};
 
@@ -38,12 +42,22 @@ struct Connection {
     exchange: Arc<OnceCell<Exchange>>,
 }
 
+/// Rows and blocks have a connection of their own, so that they hold up no lease and no commit.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Traffic {
+    Control,
+    Bulk,
+}
+
+/// Takes HTTP/2 requests to a peer, with the cluster's secret.
+pub type Tunnel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, tonic::transport::Error>;
+
 pub struct Wire {
     /// Stands for the secret, which itself is never sent.
     pub(crate) token: AsciiMetadataValue,
     tls: Option<ClientTlsConfig>,
     lease: Lease,
-    channels: Mutex<HashMap<String, Connecting>>,
+    channels: Mutex<HashMap<(String, Traffic), Connecting>>,
 }
 
 impl Wire {
@@ -70,9 +84,25 @@ impl Wire {
         (self.lease.length() / 4, self.lease.length() / 2)
     }
 
-    fn channel(&self, node: &str) -> Connecting {
-        let mut channels = self.channels.lock();
-        if let Some(known) = channels.get(node) {
+    fn credentials(&self) -> HeaderMap {
+        let mut credentials = tonic::metadata::MetadataMap::new();
+        credentials.insert(TOKEN, self.token.clone());
+        self.cluster().map(|cluster| credentials.insert(CLUSTER, cluster));
+        credentials.into_headers()
+    }
+
+    pub(crate) async fn tunnel(&self, node: &str) -> Result<Tunnel> {
+        let (connecting, credentials) = (self.channel(node, Traffic::Bulk), self.credentials());
+        let connection = connecting.clone().await.inspect_err(|_| self.forget(node, Traffic::Bulk, &connecting))?;
+        Ok(Tunnel::new(connection.channel.map_request(move |mut request: http::Request<Body>| {
+            request.headers_mut().extend(credentials.clone());
+            request
+        })))
+    }
+
+    fn channel(&self, node: &str, traffic: Traffic) -> Connecting {
+        let (key, mut channels) = ((node.to_owned(), traffic), self.channels.lock());
+        if let Some(known) = channels.get(&key) {
             return known.clone();
         }
         let (name, tls, (ping_every, within)) = (node.to_owned(), self.tls.clone(), self.pings());
@@ -80,12 +110,18 @@ impl Wire {
             Some(tls) => Endpoint::from_shared(format!("https://{node}")).and_then(|endpoint| endpoint.tls_config(tls)),
             None => Endpoint::from_shared(format!("http://{node}")),
         };
+        // A query stops reading its streams while its client does, and those must not use up the others' window.
+        let (stream_bytes, all_bytes) = if traffic == Traffic::Bulk {
+            (WINDOW_BYTES / 2, i32::MAX as u32)
+        } else {
+            (WINDOW_BYTES, 2 * WINDOW_BYTES)
+        };
         let connect = async move {
             let endpoint = endpoint?.connect_timeout(within).keep_alive_while_idle(true);
             let endpoint = endpoint.http2_keep_alive_interval(ping_every).keep_alive_timeout(within);
             endpoint
-                .initial_stream_window_size(WINDOW_BYTES)
-                .initial_connection_window_size(2 * WINDOW_BYTES)
+                .initial_stream_window_size(stream_bytes)
+                .initial_connection_window_size(all_bytes)
                 .connect()
                 .await
                 .map(|channel| Connection { channel, exchange: Arc::default() })
@@ -93,13 +129,13 @@ impl Wire {
         let connecting = connect.map(move |channel| channel.map_err(|cause| unreached(&name, &cause))).boxed().shared();
         // It goes on if its first caller leaves.
         tokio::spawn(connecting.clone());
-        channels.entry(node.into()).or_insert(connecting).clone()
+        channels.entry(key).or_insert(connecting).clone()
     }
 
-    fn forget(&self, node: &str, failed: &Connecting) {
-        let mut channels = self.channels.lock();
-        if channels.get(node).is_some_and(|known| known.ptr_eq(failed)) {
-            channels.remove(node);
+    fn forget(&self, node: &str, traffic: Traffic, failed: &Connecting) {
+        let (key, mut channels) = ((node.to_owned(), traffic), self.channels.lock());
+        if channels.get(&key).is_some_and(|known| known.ptr_eq(failed)) {
+            channels.remove(&key);
         }
     }
 }
@@ -121,10 +157,11 @@ struct Line {
 
 impl Line {
     fn request<T>(&self, body: T) -> Request<T> {
-        let mut request = Request::new(body);
-        request.metadata_mut().insert(TOKEN, self.wire.token.clone());
-        self.wire.cluster().map(|cluster| request.metadata_mut().insert(CLUSTER, cluster));
-        request
+        Request::from_parts(
+            tonic::metadata::MetadataMap::from_headers(self.wire.credentials()),
+            Default::default(),
+            body,
+        )
     }
 
     async fn client(&self, channel: &Channel) -> Result<Grpc<Channel>> {
@@ -157,7 +194,9 @@ impl Line {
 impl Transport for Line {
     async fn call(&self, path: &'static str, body: Bytes) -> Result<Bytes, Refusal> {
         let Self { wire, node } = self;
-        let connecting = wire.channel(node);
+        let traffic =
+            if path.ends_with("/Blocks") || path.ends_with("/Search") { Traffic::Bulk } else { Traffic::Control };
+        let connecting = wire.channel(node, traffic);
         let called = async {
             let Connection { channel, exchange } = connecting.clone().await?;
             if !exchange::carries(path) {
@@ -169,7 +208,7 @@ impl Transport for Line {
                 Error::new(code, format!("node {node} cannot be reached: the connection has ended"))
             })
         };
-        called.await.inspect_err(|_| wire.forget(node, &connecting))?
+        called.await.inspect_err(|_| wire.forget(node, traffic, &connecting))?
     }
 }
 

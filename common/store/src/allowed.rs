@@ -1,6 +1,7 @@
 //! The one way to rows: `allowed`, the positions of a part that a read may see.
 //!
-//! An [`Allowed`] can be made only here, and afterwards only narrowed. So whatever decides visibility is written once.
+//! An [`Allowed`] is made only here, or copied from a peer's, and afterwards only narrowed.
+//! So whatever decides visibility is written once.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -45,7 +46,7 @@ pub struct TableReader {
 pub struct Allowed {
     pub(crate) table: TableReader,
     pub(crate) part: Arc<Part>,
-    cutter: Cutter,
+    pub(crate) cutter: Cutter,
     pub(crate) window: Window,
     pub(crate) positions: RoaringBitmap,
 }
@@ -82,6 +83,11 @@ impl TableReader {
             lists.push(ClosureList::of_file(&self.files, own).await?);
         }
         Ok(Cutter(lists))
+    }
+
+    /// The parts that the window may show, for a read that is about to look at each.
+    pub fn warmed(&self, window: Window) -> Vec<&Arc<Part>> {
+        self.parts.iter().filter(|part| part.may_show(window)).inspect(|part| part.warm(&self.files)).collect()
     }
 
     pub async fn allowed(&self, part: &Arc<Part>, window: Window) -> Result<Allowed> {
@@ -200,6 +206,9 @@ impl TableReader {
     async fn find_until(&self, fields: &[Field], keys: &[&[u8]], window: Window, is_one: bool) -> Result<Vec<Allowed>> {
         let (Some(low), Some(high), mut found) = (keys.first(), keys.last(), Vec::new()) else { return Ok(Vec::new()) };
         for part in self.parts.iter().rev().filter(|part| part.may_show(window) && part.may_hold(fields, low, high)) {
+            if is_one {
+                part.warm(&self.files);
+            }
             let (mut cursor, mut positions) =
                 (KeyCursor::new(part.index(&self.files, fields).await?), RoaringBitmap::new());
             for key in keys {
@@ -295,10 +304,15 @@ impl Allowed {
         Ok(periods.iter().any(|period| period.covers(window.valid_span())))
     }
 
+    /// Whether a read of these fields has to work out the versions' fragments.
+    pub(crate) fn is_cut(&self, fields: &[Field]) -> bool {
+        let follows = |field: &Field| SystemField::with_id(field.id).is_some_and(SystemField::follows_closures);
+        !self.cutter.0.is_empty() && (!self.window.is_point() || fields.iter().any(follows))
+    }
+
     /// One row for each fragment that the window shows.
     pub async fn read(mut self, fields: Arc<[Field]>) -> Result<Batches> {
-        let follows = |field: &Field| SystemField::with_id(field.id).is_some_and(SystemField::follows_closures);
-        let is_cut = !self.cutter.0.is_empty() && (!self.window.is_point() || fields.iter().any(follows));
+        let is_cut = self.is_cut(&fields);
         if !is_cut && self.table.pending.is_none() {
             return self.table.versions(&self.part, fields, self.positions, self.window).await;
         }

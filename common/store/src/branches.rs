@@ -8,8 +8,12 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use prost::Message;
 use quire_model::catalog::Catalog;
+use quire_model::memory::Claim;
 use quire_model::{BranchId, CommitId, Epoch, Error, Result, Timestamp, error};
-use quire_proto::{Commit, HeadRequest, HoldingsReply, HoldingsRequest, Manifest, Node, Refusal, SyncRequest, Writer};
+use quire_proto::{
+    BlocksReply, BlocksRequest, Commit, HeadRequest, HoldingsReply, HoldingsRequest, Manifest, Node, Refusal,
+    SyncRequest, Writer,
+};
 
 use crate::{Files, Lease, Snapshot, Visits};
 
@@ -18,14 +22,15 @@ pub struct Branches {
     pub writer: Arc<dyn Writer>,
     pub lease: Lease,
     pub visits: Visits,
-    files: Files,
+    pub files: Files,
     copies: Mutex<HashMap<BranchId, Arc<Copy>>>,
 }
 
 /// One request for the head is under way at a time, and all who came before it share its answer.
-#[derive(Default)]
 struct Copy {
     latest: Mutex<Snapshot>,
+    /// The memory of its tail.
+    tail: Mutex<Claim>,
     asked: AtomicU64,
     /// The last request that was answered, and its refusal.
     answered: tokio::sync::Mutex<(u64, Option<Error>)>,
@@ -38,19 +43,23 @@ impl Branches {
 
     /// A snapshot that holds every commit acknowledged before this call. It suits the catalog that the node has after it.
     pub async fn snapshot(&self, branch: BranchId) -> Result<Snapshot> {
-        let copy = self.copies.lock().entry(branch).or_default().clone();
+        let new = || {
+            let (latest, asked, answered) = Default::default();
+            Arc::new(Copy { latest, asked, answered, tail: self.files.budget.claim().into() })
+        };
+        let copy = self.copies.lock().entry(branch).or_insert_with(new).clone();
         let earlier = copy.asked.load(Ordering::SeqCst);
         let mut answered = copy.answered.lock().await;
         if answered.0 <= earlier {
             let number = copy.asked.fetch_add(1, Ordering::SeqCst) + 1;
-            *answered = (number, self.follow(branch, &copy.latest).await.err());
+            *answered = (number, self.follow(branch, &copy).await.err());
         }
         answered.1.clone().map_or_else(|| Ok(copy.latest.lock().clone()), Err)
     }
 
-    async fn follow(&self, branch: BranchId, copy: &Mutex<Snapshot>) -> Result<()> {
+    async fn follow(&self, branch: BranchId, copy: &Copy) -> Result<()> {
         let request = {
-            let Snapshot { epoch, head, manifest, .. } = &*copy.lock();
+            let Snapshot { epoch, head, manifest, .. } = &*copy.latest.lock();
             HeadRequest {
                 branch: branch.0,
                 epoch: epoch.0,
@@ -61,12 +70,19 @@ impl Branches {
         };
         let (reply, pins) = (self.writer.head(request).await?, &self.files.pins);
         self.lease.held_when(|view| view.catalog.version >= reply.catalog_version).await?;
-        let mut latest = copy.lock();
+        let mut latest = copy.latest.lock();
         if reply.manifest.is_some() || !reply.commits.is_empty() {
             let mut next = match reply.manifest {
                 Some(manifest) => latest.with_manifest(Epoch(reply.epoch), manifest, pins)?,
                 None => latest.clone(),
             };
+            let mut tail = copy.tail.lock();
+            let kept = if (next.epoch, next.manifest.commit) == (latest.epoch, latest.manifest.commit) {
+                tail.bytes()
+            } else {
+                0
+            };
+            tail.resize(kept + reply.commits.iter().map(|commit| commit.len()).sum::<usize>());
             for commit in reply.commits {
                 let commit = Commit::decode(commit).map_err(|cause| error!(Damaged, "a commit is damaged: {cause}"))?;
                 next.apply(commit, pins)?;
@@ -111,6 +127,10 @@ impl Branches {
 
 #[async_trait]
 impl Node for Branches {
+    async fn blocks(&self, request: BlocksRequest) -> Result<BlocksReply, Refusal> {
+        Ok(self.files.cache.serve(request).await?)
+    }
+
     async fn holdings(&self, request: HoldingsRequest) -> Result<HoldingsReply, Refusal> {
         if let Some(version) = request.roster {
             self.lease.held_when(|view| view.roster.version >= version).await?;

@@ -63,7 +63,12 @@ impl Footer {
             .filter(|(_, chunk)| chunk.is_none())
             .for_each(|(number, _)| _ = missing.insert_range(span(*number)));
         if !missing.is_empty() {
-            let read: Vec<RecordBatch> = self.rows(files, file, &[id], &missing)?.try_collect().await?;
+            let read: Vec<RecordBatch> = {
+                // Each row group costs a cold read a round trip, so they go side by side.
+                let groups = self.groups.iter().map(|group| &missing & crate::bitmaps::positions(group.clone()));
+                let one = async |own: RoaringBitmap| self.rows(files, file, &[id], &own)?.try_collect::<Vec<_>>().await;
+                try_join_all(Vec::from_iter(groups.filter(|own| !own.is_empty()).map(one))).await?.concat()
+            };
             let lacking = || error!(Damaged, "{} is damaged: it has fewer rows than its footer says", file.path);
             let read = concat_batches(read.first().ok_or_else(lacking)?.schema_ref(), &read)?;
             let (read, mut first) = ((read.num_rows() as u64 == missing.len()).then_some(read).ok_or_else(lacking)?, 0);

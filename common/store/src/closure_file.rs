@@ -36,6 +36,10 @@ impl ClosureList {
         })
     }
 
+    pub fn decode(bytes: &bytes::Bytes, name: &str, through: Timestamp) -> Result<Self> {
+        decode(&FORMAT.decode(bytes, name)?, through).map_err(|cause| cause.within(name))
+    }
+
     /// `None` if there are none to store.
     pub async fn store(&self, staging: &mut Staging) -> Result<Option<Closures>> {
         if self.len() == 0 {
@@ -50,8 +54,7 @@ impl ClosureList {
     pub async fn of_file(files: &Files, closures: &Closures) -> Result<Arc<Self>> {
         let file = closures.file.as_ref().ok_or_else(|| error!(Damaged, "a manifest lacks a closure file"))?;
         let read = async || {
-            let stored = FORMAT.decode(&files.read_whole(file).await?, &file.path)?;
-            let list = decode(&stored, Timestamp(closures.through)).map_err(|cause| cause.within(&file.path))?;
+            let list = Self::decode(&files.read_whole(file).await?, &file.path, Timestamp(closures.through))?;
             let bytes = list.memory_bytes();
             Ok((list, bytes))
         };

@@ -146,6 +146,7 @@ impl Compaction {
         sizes: Sizes,
         staging: &mut Staging,
     ) -> Result<Vec<(Segment, RoaringTreemap)>> {
+        let _memory = self.reader.files.budget.wait_for("a compaction", sizes.working_bytes()).await?;
         let system = SystemField::ALL.into_iter().filter(|field| field.is_stored()).map(SystemField::field);
         let fields: Arc<[Field]> = self.table.stored_fields().cloned().chain(system).collect();
         let mut rows = Interleaving::new(&self.reader.files, inputs, fields).await?;

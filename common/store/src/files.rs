@@ -7,18 +7,24 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::RwLock;
-use quire_cache::Cache;
+use quire_cache::{Cache, Disk, Origin, Peers};
 use quire_model::envelope::{Format, HEAD_BYTES};
+use quire_model::memory::Budget;
 use quire_model::{BranchId, Code, Epoch, Error, Result};
 use quire_proto::{File, Refusal};
 
 use crate::objects::Objects;
 use crate::{Pinned, Pins, layout};
 
-/// Ranges of a file that are asked for together.
-pub(crate) const READS_AT_ONCE: usize = 32;
+struct Stored(Arc<dyn Objects>);
+
+#[async_trait::async_trait]
+impl Origin for Stored {
+    async fn get(&self, path: &str, range: Range<u64>) -> Result<Bytes> {
+        self.0.get(path, range).await
+    }
+}
 
 /// One pointer, since a read clones it several times.
 #[derive(Clone)]
@@ -30,6 +36,7 @@ pub struct SharedFiles {
     /// How many bytes this node has stored since it started.
     pub stored_bytes: AtomicU64,
     pub cache: Cache,
+    pub budget: Arc<Budget>,
     /// The paths of side files that could not be read. The indexer builds them again.
     damaged: RwLock<HashSet<String>>,
 }
@@ -43,24 +50,21 @@ impl Deref for Files {
 }
 
 impl Files {
-    pub fn new(objects: Arc<dyn Objects>, cache_bytes: usize) -> Self {
-        let (pins, stored_bytes, damaged) = Default::default();
-        Self(Arc::new(SharedFiles { objects, pins, stored_bytes, damaged, cache: Cache::new(cache_bytes) }))
+    /// Divides the node's memory: a quarter for the cache, and five eighths for the budget. The rest is for what nobody
+    /// counts, such as queues, batches in flight and the allocator.
+    pub async fn open(
+        objects: Arc<dyn Objects>,
+        memory_bytes: usize,
+        disk: Option<Disk>,
+        peers: Option<Arc<dyn Peers>>,
+    ) -> Result<Self> {
+        let cache = Cache::open(Arc::new(Stored(objects.clone())), memory_bytes / 4, disk, peers).await?;
+        let (budget, (pins, stored_bytes, damaged)) = (Budget::new(memory_bytes / 8 * 5), Default::default());
+        Ok(Self(Arc::new(SharedFiles { objects, pins, stored_bytes, damaged, cache, budget })))
     }
 
     pub(crate) async fn read(&self, file: &File, range: Range<u64>) -> Result<Bytes> {
-        self.cache.read(file, range, |range| self.objects.get(&file.path, range)).await
-    }
-
-    /// In order. Those that are not held are fetched side by side.
-    pub(crate) async fn read_all(&self, file: &File, ranges: Vec<Range<u64>>) -> Result<Vec<Bytes>> {
-        match ranges.iter().map(|range| self.cache.in_one_block(file, range)).collect() {
-            Some(held) => Ok(held),
-            None => {
-                Box::pin(stream::iter(ranges).map(|range| self.read(file, range)).buffered(READS_AT_ONCE).try_collect())
-                    .await
-            }
-        }
+        Ok(self.cache.read_all(file, &[range]).await?.swap_remove(0))
     }
 
     /// The directory of a file that has one, and where its body starts.

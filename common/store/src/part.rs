@@ -5,7 +5,7 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use arrow::array::RecordBatch;
 use futures::TryStreamExt;
@@ -35,7 +35,7 @@ pub struct Part {
 #[derive(Clone)]
 pub(crate) enum Body {
     Tail { rows: RecordBatch, ids: Vec<FieldId>, keys: Arc<KeyIndex>, made: Arc<Made> },
-    Segment { rows: Arc<File>, stored: Arc<Segment>, _pins: Vec<Arc<Pin>> },
+    Segment { rows: Arc<File>, stored: Arc<Segment>, _pins: Vec<Arc<Pin>>, warmed: Arc<Once> },
 }
 
 /// What has been computed from a piece of the tail, by name.
@@ -96,7 +96,12 @@ impl Part {
             stamp: segment.stamp.clone().map(Arc::new),
             key_fields: FieldId::all(&key.fields),
             bounds: segment.bounds.unwrap_or_default(),
-            body: Body::Segment { rows: Arc::new(rows.clone()), stored: Arc::new(segment.clone()), _pins },
+            body: Body::Segment {
+                rows: Arc::new(rows.clone()),
+                stored: Arc::new(segment.clone()),
+                _pins,
+                warmed: Once::new().into(),
+            },
         })
     }
 
@@ -142,6 +147,22 @@ impl Part {
             Body::Tail { .. } => Ok(None),
             Body::Segment { rows, .. } => Footer::of(files, rows).await.map(Some),
         }
+    }
+
+    /// Starts to fetch, side by side, the small files that a first read of a segment would ask for one after another.
+    pub fn warm(&self, files: &Files) {
+        let Body::Segment { rows, stored, warmed, .. } = &self.body else { return };
+        warmed.call_once(|| {
+            if files.cache.held::<Footer>(&rows.path).is_none() {
+                Footer::prefetch(files, rows);
+                let versions = stored.versions.iter().filter_map(|versions| match versions {
+                    segment::Versions::VersionFile(file) => Some(file),
+                    segment::Versions::FewVersions(_) => None,
+                });
+                let closures = stored.closures.iter().flat_map(|own| &own.file);
+                versions.chain(closures).for_each(|file| files.cache.prefetch(file, 0..file.bytes));
+            }
+        });
     }
 
     pub(crate) async fn versions(&self, files: &Files) -> Result<Arc<Versions>> {

@@ -13,12 +13,13 @@ use quire_model::{Field, Result};
 use quire_proto::{File, SideFiles};
 use roaring::RoaringBitmap;
 
-use crate::files::READS_AT_ONCE;
 use crate::sides::{Side, read_texts};
 use crate::{Allowed, Files, bitmaps};
 
 /// Rows with no index are searched in pieces of this many, which can run side by side.
 const PIECE_ROWS: u32 = 32 << 10;
+/// Full vectors that are asked for together.
+const READS_AT_ONCE: usize = 256;
 
 /// What is searched: a value for each row.
 pub struct Searched {
@@ -61,6 +62,10 @@ impl Allowed {
     fn side(&self, searched: &Searched) -> Option<&SideFiles> {
         let built = self.part.side(searched.side.as_ref()?, &self.table.files);
         built.filter(|built| built.since < Some(self.window.system.to.0))
+    }
+
+    pub fn has_index(&self, searched: &Searched) -> bool {
+        self.side(searched).is_some()
     }
 
     /// Cuts it so that each piece has one file of the index, or else is of a fair size.
@@ -168,7 +173,8 @@ impl Allowed {
         let (rows, method) = directory.shortlist(query, allowed, wanted.count, precision);
         let (distance, mut best, mut vector) = (metric.from(query), wanted.collector(), Vec::new());
         for rows in rows.chunks(READS_AT_ONCE) {
-            let read = files.read_all(file, rows.iter().map(|row| directory.locate(*row)).collect()).await?;
+            let read =
+                files.cache.read_all(file, &Vec::from_iter(rows.iter().map(|row| directory.locate(*row)))).await?;
             for (bytes, row) in read.iter().zip(rows) {
                 vector::decode_vector(bytes, &mut vector);
                 best.offer(-distance(&vector), first + row);
@@ -192,7 +198,7 @@ async fn find_terms(files: &Files, file: &File, query: &Query) -> Result<Found> 
     let (directory, has_phrase) = (files.cache.decoded(&file.path, open).await?, query.has_phrase());
     let places = Vec::from_iter(query.terms.iter().map(|term| directory.locate(term)));
     let ranges = |place: &Place| [place.postings.clone(), if has_phrase { place.positions.clone() } else { 0..0 }];
-    let read = files.read_all(file, places.iter().flat_map(ranges).collect()).await?;
+    let read = files.cache.read_all(file, &Vec::from_iter(places.iter().flat_map(ranges))).await?;
     let lists = places.iter().zip(read.as_chunks().0).map(|(place, [postings, positions])| List {
         count: place.count,
         postings: postings.clone(),

@@ -60,8 +60,14 @@ impl Footer {
         files.cache.decoded(&file.path, || Self::read(files, file)).await
     }
 
+    /// Parquet reads its end in three steps. This one request has all three, unless the footer is very large.
+    pub(crate) fn prefetch(files: &Files, file: &File) {
+        files.cache.prefetch(file, file.bytes.saturating_sub(quire_cache::BLOCK_BYTES as u64)..file.bytes);
+    }
+
     async fn read(files: &Files, file: &Arc<File>) -> Result<(Self, usize)> {
         let mut source = Source { files: files.clone(), file: file.clone() };
+        Self::prefetch(files, file);
         let options = ArrowReaderOptions::new();
         let metadata =
             ArrowReaderMetadata::load_async(&mut source, options).await.map_err(|cause| failure(file, &cause))?;
@@ -189,6 +195,11 @@ struct Source {
 impl AsyncFileReader for Source {
     fn get_bytes(&mut self, range: Range<u64>) -> BoxFuture<'_, Result<Bytes, ParquetError>> {
         async { self.files.read(&self.file, range).await.map_err(|cause| ParquetError::External(cause.into())) }.boxed()
+    }
+
+    fn get_byte_ranges(&mut self, ranges: Vec<Range<u64>>) -> BoxFuture<'_, Result<Vec<Bytes>, ParquetError>> {
+        let read = async move { self.files.cache.read_all(&self.file, &ranges).await };
+        read.map(|read| read.map_err(|cause| ParquetError::External(cause.into()))).boxed()
     }
 
     fn get_metadata(

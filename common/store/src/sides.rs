@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, AsArray};
 use bytes::Bytes;
 use futures::TryStreamExt;
+use quire_index::graph::Csr;
 use quire_index::text::{self, Analyzer};
 use quire_index::value_index;
 use quire_index::vector::{self, Metric};
@@ -69,6 +70,16 @@ impl Side {
                 table.embedded_by(field, part).map(|time| Some(time.0))
             }
             _ => Some(None),
+        }
+    }
+
+    /// About the most, for so many rows of a segment.
+    fn bytes_to_build(&self, rows: u32, sizes: Sizes) -> usize {
+        match self {
+            Self::Values(_) => (rows as usize * 64).min(sizes.segment_bytes),
+            Self::Text(..) => 2 * sizes.segment_bytes,
+            Self::Vectors(field, _) => rows as usize * vector::bytes_to_build(field.ty.least_bytes() / 4),
+            Self::Graph(..) => rows as usize * Csr::BYTES_TO_BUILD,
         }
     }
 
@@ -167,6 +178,9 @@ pub(crate) async fn index(
             ),
         };
         let mut built = SideFiles { files: Vec::new(), rows_each: rows.div_ceil(pieces as u32), since };
+        let budget = &table.files.budget;
+        let _memory =
+            budget.wait_for("an index", side.bytes_to_build(built.rows_each, sizes).min(budget.most() / 2)).await?;
         for first in (0..rows).step_by(built.rows_each as usize) {
             let contents = side.build(&part, first..rows.min(first + built.rows_each), table).await?;
             built.files.push(staging.put(ending, contents).await?);

@@ -231,11 +231,8 @@ impl TableSnapshot {
     }
 
     async fn flushed_closures(&self, files: &Files) -> Result<Vec<Arc<ClosureList>>> {
-        let mut lists = Vec::with_capacity(self.closure_files.len());
-        for (closures, _) in self.closure_files.iter() {
-            lists.push(ClosureList::of_file(files, closures).await?);
-        }
-        Ok(lists)
+        let each = self.closure_files.iter().map(|(closures, _)| ClosureList::of_file(files, closures));
+        futures::future::try_join_all(Vec::from_iter(each)).await
     }
 }
 

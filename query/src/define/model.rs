@@ -56,7 +56,7 @@ async fn local(scope: &Scope, new: &NewModel, staging: &mut Staging) -> Result<M
         refuse!(BadParameter, "WITH is for an endpoint; a model that runs in process has its settings in its files");
     }
     // The file, and then either the model or the file's copy for the store.
-    let files = quire_embed::fetch(&new.url, MAX_FILE_BYTES.min(scope.engine.memory_bytes / 2)).await?;
+    let files = quire_embed::fetch(&new.url, MAX_FILE_BYTES.min(scope.engine.files.budget.most() / 2)).await?;
     let _memory = scope.engine.reserve("a new model", 2 * files.encoded_len())?;
     let load = move || {
         let mut contents = Sha256::new();

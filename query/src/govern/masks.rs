@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch, new_null_array};
 use arrow::datatypes::SchemaRef;
+use datafusion::execution::TaskContext;
 use quire_model::rules::Rules;
 use quire_model::{Field, FieldId, Result, Table, error, ipc};
+use quire_proto::ScanMask;
 use quire_store::stored_batch;
 
 use super::resolve::{Resolver, or_null};
 use crate::Scope;
 use crate::plan::Formula;
+use crate::spread::Codec;
 
 /// Starts the name under which a write reads a field for itself. No defined name has a control character.
 pub(crate) const STORED_MARK: &str = "\u{1f}stored";
@@ -77,6 +80,38 @@ impl Masks {
         // A mask has some input, and the key is at hand.
         let inputs = || table.fields_with(&table.key).cloned().collect();
         self.0.extend(hidden.map(|field| Mask { field: field.clone(), inputs: inputs(), formula: None }));
+    }
+
+    /// Those that cover any of the fields.
+    pub fn pack(&self, fields: &[Field], codec: &Codec) -> Result<Vec<ScanMask>> {
+        let one = |Mask { field, inputs, formula }: &Mask| {
+            let (formula, schema) =
+                formula.as_ref().map(|(formula, schema)| (formula.pack(codec), ipc::encode(schema, &[]))).unzip();
+            let (field, inputs) = (Some(field.stored()), inputs.iter().map(Field::stored).collect());
+            Ok(ScanMask {
+                field,
+                inputs,
+                formula: formula.transpose()?,
+                schema: schema.transpose()?.unwrap_or_default(),
+            })
+        };
+        self.over(fields).map(one).collect()
+    }
+
+    pub fn unpack(masks: Vec<ScanMask>, task: &TaskContext, codec: &Codec) -> Result<Self> {
+        let one = |ScanMask { field, inputs, formula, schema }| {
+            let unpack = |formula| {
+                ipc::decode(schema)
+                    .and_then(|(schema, _)| Ok((Formula::unpack(formula, &schema, task, codec)?, schema)))
+            };
+            let inputs = inputs.iter().map(Field::from_stored).collect::<Result<_>>()?;
+            Ok(Mask {
+                field: Field::from_stored(&field.unwrap_or_default())?,
+                inputs,
+                formula: formula.map(unpack).transpose()?,
+            })
+        };
+        masks.into_iter().map(one).collect::<Result<_>>().map(Self)
     }
 
     fn over<'a>(&'a self, fields: &'a [Field]) -> impl Iterator<Item = &'a Mask> {

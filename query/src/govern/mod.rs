@@ -19,7 +19,7 @@ use quire_model::{Error, Field, Result, SystemField, Table, error};
 use quire_proto::Right;
 use quire_store::{Condition, Permit, TableReader};
 
-pub(crate) use self::freshness::states;
+pub(crate) use self::freshness::{state, states};
 pub(crate) use self::masks::{Masks, STORED_MARK};
 use self::resolve::Resolver;
 pub(crate) use self::resolve::{check_rule, plan_rule, rule_scope};
@@ -51,7 +51,7 @@ impl Scope {
         if let Some((rules, main)) = rules.zip(main.as_ref()) {
             states(rules, main, &self.engine.files).await?.hash(&mut key);
         }
-        let key = key.text();
+        let key = key.text("sight");
         if let Some(sight) = cache.held::<Sight>(&key) {
             return Ok(sight.as_ref().clone());
         }
@@ -68,6 +68,8 @@ impl Scope {
         let sight = Sight { permit: Some(Arc::new(Permit::new(condition, is_lasting))), masks: Arc::new(masks) };
         if is_lasting {
             cache.hold(key, sight.clone(), bytes);
+        } else {
+            self.notes.used_the_moment();
         }
         Ok(sight)
     }
@@ -124,15 +126,15 @@ fn over_budget(table: &Table, budget: usize) -> Error {
     )
 }
 
-/// Sums up what went into a sight. `Hash` writes no value as a prefix of another.
+/// Sums up what went into something cached. `Hash` writes no value as a prefix of another.
 #[derive(Default)]
-struct Key(sha2::Sha256);
+pub(crate) struct Key(sha2::Sha256);
 
 impl Key {
-    fn text(self) -> String {
+    pub fn text(self, kind: &str) -> String {
         let sum: [u8; 32] = sha2::Digest::finalize(self.0).into();
         let halves = sum.as_chunks().0;
-        format!("sight{:032x}{:032x}", u128::from_le_bytes(halves[0]), u128::from_le_bytes(halves[1]))
+        format!("{kind}{:032x}{:032x}", u128::from_le_bytes(halves[0]), u128::from_le_bytes(halves[1]))
     }
 }
 

@@ -21,21 +21,28 @@ pub(super) fn conform(call: &mut Expr, input: &DFSchema) {
         Expr::AggregateFunction(call)
             if call.params.args.iter().all(|one| type_of(one, input) == DataType::Float64) =>
         {
-            let extreme = match call.func.name() {
-                "min" => Extreme { plain: min_udaf(), wins: Ordering::Less },
-                "max" => Extreme { plain: max_udaf(), wins: Ordering::Greater },
-                _ => return,
-            };
-            call.func = Arc::new(extreme.into());
+            if let Some(extreme) = Extreme::named(call.func.name()) {
+                call.func = extreme.into();
+            }
         }
         _ => {}
     }
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
-struct Extreme {
+pub(crate) struct Extreme {
     plain: Arc<AggregateUDF>,
     wins: Ordering,
+}
+
+impl Extreme {
+    pub fn named(name: &str) -> Option<AggregateUDF> {
+        match name {
+            "min" => Some(Self { plain: min_udaf(), wins: Ordering::Less }.into()),
+            "max" => Some(Self { plain: max_udaf(), wins: Ordering::Greater }.into()),
+            _ => None,
+        }
+    }
 }
 
 impl AggregateUDFImpl for Extreme {

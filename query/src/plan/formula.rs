@@ -4,16 +4,22 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::Schema;
+use bytes::Bytes;
 use datafusion::common::{DFSchema, ScalarValue, TableReference};
+use datafusion::execution::TaskContext;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::expr_rewriter::unnormalize_col;
 use datafusion::physical_plan::PhysicalExpr;
 use datafusion::physical_plan::expressions::Column;
-use quire_model::{Field, Result};
+use datafusion_proto::physical_plan::from_proto::parse_physical_expr;
+use datafusion_proto::physical_plan::to_proto::serialize_physical_expr;
+use prost::Message;
+use quire_model::{Field, Result, error};
 
 use super::folded;
 use crate::Engine;
 use crate::errors::Refused;
+use crate::spread::Codec;
 
 /// An expression over the columns of a batch, with no subquery.
 pub(crate) struct Formula(Arc<dyn PhysicalExpr>);
@@ -31,6 +37,15 @@ impl Formula {
     /// For batches of exactly these fields.
     pub fn over(engine: &Engine, expression: Expr, fields: &[Field]) -> Result<Self> {
         Self::new(engine, unnormalize_col(expression), &row_schema(None, fields)?)
+    }
+
+    pub fn pack(&self, codec: &Codec) -> Result<Bytes> {
+        Ok(serialize_physical_expr(&self.0, codec).refused()?.encode_to_vec().into())
+    }
+
+    pub fn unpack(packed: Bytes, schema: &Schema, task: &TaskContext, codec: &Codec) -> Result<Self> {
+        let sent = Message::decode(packed).map_err(|cause| error!(Protocol, "a peer's expression: {cause}"))?;
+        parse_physical_expr(&sent, task, schema, codec).map(Self).refused()
     }
 
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {

@@ -15,7 +15,7 @@ use quire_model::convert::text::MICROS_PER_DAY;
 use quire_model::settings::postgres::SERVER_VERSION;
 use quire_model::{Result, Type, refuse};
 
-use super::kernels::{ARRAY_OF, Kernel};
+use super::kernels::{self, ARRAY_OF, Kernel};
 use crate::Scope;
 use crate::errors::carried;
 
@@ -58,19 +58,11 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
         "cosine_distance" => return named(scope, "vector::cosine_distance"),
         "inner_product" => return named(scope, "vector::dot"),
         "vector_dims" => return named(scope, "array_length"),
-        ANY_VECTOR => {
-            return Some(Arc::new(Cast { name: name.into(), ..Cast::new(Type::List(Type::Float.into())) }.into()));
-        }
         _ => {
             if name == ARRAY_OF.name {
                 scope.notes.needs_subqueries_by_row();
             }
-            return match name.strip_prefix(CAST_PREFIX) {
-                Some(to) => Type::parse(to).ok().map(|to| Arc::new(Cast::function(to))),
-                None => Kernel::named(name)
-                    .map(Arc::new)
-                    .or_else(|| scope.engine.state.scalar_functions().get(name).cloned()),
-            };
+            return written_function(name).or_else(|| scope.engine.state.scalar_functions().get(name).cloned());
         }
     };
     if OF_THE_CALLER.contains(&name) {
@@ -83,6 +75,25 @@ pub(super) fn named(scope: &Scope, name: &str) -> Option<Arc<ScalarUDF>> {
         _ => Signature::nullary(Volatility::Stable),
     };
     Some(Arc::new(Constant { name: name.into(), value, signature }.into()))
+}
+
+/// Those that a rewritten syntax tree calls.
+fn written_function(name: &str) -> Option<Arc<ScalarUDF>> {
+    let function = match name.strip_prefix(CAST_PREFIX) {
+        _ if name == ANY_VECTOR => Cast { name: name.into(), ..Cast::new(Type::List(Type::Float.into())) }.into(),
+        Some(to) => Cast::function(Type::parse(to).ok()?),
+        None => Kernel::named(name, &kernels::WRITTEN)?,
+    };
+    Some(function.into())
+}
+
+/// One of Quire's own that its name alone makes, as another reader has to.
+pub(crate) fn own_function(name: &str) -> Option<Arc<ScalarUDF>> {
+    use Operator::{Divide, Minus, Modulo, Multiply, Plus};
+    let checked = [Plus, Minus, Multiply, Modulo, Divide].map(|operator| Checked::new(operator, DataType::Int64));
+    let planned = checked.into_iter().find(|function| function.name() == name).map(ScalarUDF::from);
+    let planned = planned.or_else(|| Kernel::named(name, &kernels::PLANNED)).map(Arc::new);
+    planned.or_else(|| written_function(name)).or_else(|| crate::search::function(name))
 }
 
 /// The value of a text such as `now()` or `CURRENT_USER`, if that is all it says.
@@ -119,7 +130,7 @@ pub(super) fn attribute(scope: &Scope, call: &ScalarFunction) -> Result<Option<S
 
 /// A value of the statement's, such as its time or its user.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub(super) struct Constant {
+pub(crate) struct Constant {
     name: String,
     pub value: ScalarValue,
     signature: Signature,
@@ -200,16 +211,32 @@ impl ScalarUDFImpl for Cast {
 }
 
 /// Arithmetic on two ints or two floats that fails where DataFusion's would wrap, or divide by zero.
-#[derive(Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, Eq)]
 pub(super) struct Checked {
     operator: Operator,
     signature: Signature,
 }
 
 impl Checked {
+    fn new(operator: Operator, operands: DataType) -> Self {
+        Self { operator, signature: Signature::exact(vec![operands.clone(), operands], Volatility::Immutable) }
+    }
+
     pub fn of(left: Expr, operator: Operator, right: Expr, operands: DataType) -> Expr {
-        let signature = Signature::exact(vec![operands.clone(), operands], Volatility::Immutable);
-        ScalarUDF::from(Self { operator, signature }).call(vec![left, right])
+        ScalarUDF::from(Self::new(operator, operands)).call(vec![left, right])
+    }
+}
+
+/// The signature only brings the operands to their type, and the same operands always get the same one.
+impl PartialEq for Checked {
+    fn eq(&self, other: &Self) -> bool {
+        self.operator == other.operator
+    }
+}
+
+impl std::hash::Hash for Checked {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.operator.hash(state);
     }
 }
 

@@ -69,13 +69,14 @@ pub(super) const LENGTH: Kernel = Kernel { name: "length of", arguments: 1..=1, 
 pub(super) const IN_DAYS: Kernel = Kernel { name: "in days", arguments: 1..=1, returns: |_| INTERVAL, run: in_days };
 pub(super) const SCALED: Kernel = Kernel { name: "scaled by", arguments: 2..=2, returns: |_| INTERVAL, run: scaled };
 
+/// Those that a rewritten syntax tree calls, and those that only a plan does.
+pub(super) const WRITTEN: [Kernel; 7] =
+    [AT_TIME_ZONE, SIMILAR, MEMBER, ARRAY_OF, lists::SUBSCRIPTS, lists::NUMBERED, lists::OBJECT];
+pub(super) const PLANNED: [Kernel; 5] = [FOUND_IN, LENGTH, IN_DAYS, SCALED, lists::QUOTED];
+
 impl Kernel {
-    /// Those that a rewritten syntax tree calls.
-    pub fn named(name: &str) -> Option<ScalarUDF> {
-        [AT_TIME_ZONE, SIMILAR, MEMBER, ARRAY_OF, lists::SUBSCRIPTS, lists::NUMBERED, lists::OBJECT]
-            .into_iter()
-            .find(|kernel| kernel.name == name)
-            .map(Self::function)
+    pub fn named(name: &str, among: &[Self]) -> Option<ScalarUDF> {
+        among.iter().find(|kernel| kernel.name == name).cloned().map(Self::function)
     }
 
     pub fn of(self, arguments: impl Into<Vec<Expr>>) -> Expr {

@@ -26,7 +26,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, StringArray};
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::format::{ExplainAnalyzeCategories, MetricCategory, MetricType};
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -34,13 +34,13 @@ use datafusion::common::{Column, DFSchema};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::planner::ExprPlanner;
 use datafusion::logical_expr::{ExplainOption, Expr, LogicalPlan, LogicalPlanBuilder};
-use datafusion::physical_plan::execute_stream;
 use datafusion::sql::planner::{PlannerContext, SqlToRel};
 use datafusion::sql::sqlparser::ast;
 pub(crate) use expressions::folded;
+pub(crate) use extremes::Extreme;
 pub(crate) use formula::{Formula, fields_read, literal_for, row_schema};
-pub(crate) use functions::{ANY_VECTOR, Cast, on_arrays, statement_value};
-use futures::{StreamExt, TryStreamExt};
+pub(crate) use functions::{ANY_VECTOR, Cast, Constant, on_arrays, own_function, statement_value};
+use futures::{StreamExt, stream};
 pub(crate) use kernels::FOUND_IN;
 pub(crate) use output_names::name_items;
 pub use parameters::parameter_types;
@@ -48,16 +48,20 @@ pub(crate) use parameters::place_of;
 use quire_model::catalog::View;
 use quire_model::convert::{Written, text};
 use quire_model::names::shown;
-use quire_model::{Error, Period, Result, TableId, error, ipc, limits, refuse};
+use quire_model::{Period, Result, TableId, error, ipc, limits, refuse};
 use quire_proto::Right;
 pub(crate) use rewrite::{hidden_fields, select, table_named, target_schema};
 pub(crate) use slot::Slot;
 pub(crate) use spellings::{call, plain_cast, taken};
+pub(crate) use subqueries::by_row;
 pub(crate) use yielding::YieldingJoins;
 
 use self::context::Context;
-use crate::errors::{Refused, refusal};
+use crate::errors::Refused;
 use crate::output::{client_field, client_schema};
+use crate::results::Entry;
+use crate::running::{execute, execute_query, physical};
+use crate::spread::Spread;
 use crate::syntax::{Select, stored_query};
 use crate::when::When;
 use crate::{Rows, Scope};
@@ -70,10 +74,28 @@ pub(crate) fn planners(state: &SessionState) -> Vec<Arc<dyn ExprPlanner>> {
     std::iter::once(Arc::new(operators::Arithmetic) as _).chain(state.expr_planners().iter().cloned()).collect()
 }
 
-pub async fn query(scope: &Scope, select: &Select) -> Result<Rows> {
-    let plan = Planner::new(scope).select_to_run(select)?;
-    let rows = run(scope, &plan).await?;
-    Ok(Rows::for_clients(&rows.schema, rows.batches))
+/// `text` is the whole statement's, by which its result is cached.
+pub async fn query(scope: &Scope, select: &Select, text: &str) -> Result<Rows> {
+    let entry = Entry::of(scope, text)?.filter(|_| select.sets.is_empty());
+    if let Some(entry) = &entry
+        && let Some(rows) = entry.rows(scope).await?
+    {
+        return Ok(rows);
+    }
+    let (plan, reached) = {
+        let planner = Planner::new(scope);
+        (planner.select_to_run(select)?, planner.reached.take())
+    };
+    let keeper = match entry {
+        Some(entry) => entry.keeper(scope, &plan, reached).await?,
+        None => None,
+    };
+    let rows = execute_query(scope, settled(scope, &plan).await?.as_ref()).await?;
+    let rows = Rows::for_clients(&rows.schema, rows.batches);
+    Ok(match keeper {
+        Some(keeper) => keeper.keeping(rows),
+        None => rows,
+    })
 }
 
 pub async fn explain(scope: &Scope, select: &Select, analyze: bool, verbose: bool) -> Result<Rows> {
@@ -92,8 +114,18 @@ pub async fn explain(scope: &Scope, select: &Select, analyze: bool, verbose: boo
         plan = other;
     }
     let plan = LogicalPlanBuilder::from(plan).explain_option_format(options);
-    let rows = run(scope, &plan.and_then(LogicalPlanBuilder::build).refused()?).await?;
-    Ok(Rows::for_clients(&rows.schema, rows.batches))
+    let plan = plan.and_then(LogicalPlanBuilder::build).refused()?;
+    let plan = settled(scope, &plan).await?;
+    let Rows { schema, mut batches } = execute(scope, &plan).await?;
+    if let (LogicalPlan::Explain(explained), Some(_)) = (plan.as_ref(), scope.engine.files.cache.ring())
+        && let Ok(local) = physical(scope, &scope.engine.state, &explained.plan).await
+        && let Some(spread) = Spread::of(scope, &explained.plan, &local).await?
+    {
+        let stages = datafusion_distributed::display_plan_ascii(spread.plan.as_ref(), false);
+        let row = ["spread_plan", &stages].map(|text| Arc::new(StringArray::from(vec![text])) as ArrayRef);
+        batches = batches.chain(stream::iter([ipc::batch(schema.clone(), row.into(), 1)])).boxed();
+    }
+    Ok(Rows::for_clients(&schema, batches))
 }
 
 /// The columns of a query's result, and the types of its parameters as far as the text tells them.
@@ -136,6 +168,10 @@ pub fn settings_of(scope: &Scope, select: &Select) -> Result<Vec<(String, Option
 
 /// The plan's rows, in the engine's own types. But for its searches and embeddings, nothing runs until the stream is read.
 pub(crate) async fn run(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
+    execute(scope, settled(scope, plan).await?.as_ref()).await
+}
+
+async fn settled<'a>(scope: &Scope, plan: &'a LogicalPlan) -> Result<Cow<'a, LogicalPlan>> {
     let mut plan = Cow::Borrowed(plan);
     if scope.notes.has_embedding() {
         plan = Cow::Owned(Box::pin(crate::embed::settle(scope, plan.into_owned())).await?);
@@ -143,38 +179,7 @@ pub(crate) async fn run(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
     if scope.notes.has_search() {
         plan = Cow::Owned(crate::search::settle(scope, plan.into_owned()).await?);
     }
-    execute(scope, &plan).await
-}
-
-/// For a plan whose searches are settled.
-pub(crate) async fn execute(scope: &Scope, plan: &LogicalPlan) -> Result<Rows> {
-    let mut state = Cow::Borrowed(&scope.engine.state);
-    // A filter that is made while the plan runs shows rows in the order in which they are stored.
-    if matches!(plan, LogicalPlan::Analyze(_)) && !scope.is_admin {
-        state
-            .to_mut()
-            .config_mut()
-            .options_mut()
-            .set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false")
-            .refused()?;
-    }
-    let by_row = || subqueries::by_row(scope, plan).refused();
-    let physical = match scope.notes.has_subqueries_by_row().then(by_row).transpose()?.flatten() {
-        Some(plan) => state.create_physical_plan(&plan).await,
-        None => match state.create_physical_plan(plan).await {
-            Err(cause)
-                if Error::cause_of(&cause).is_none()
-                    && let Some(plan) = by_row()? =>
-            {
-                state.create_physical_plan(&plan).await
-            }
-            planned => planned,
-        },
-    };
-    let physical = physical.refused()?;
-    let (schema, task) = (physical.schema(), scope.engine.state.task_ctx());
-    let batches = futures::stream::once(async { execute_stream(physical, task) }).try_flatten();
-    Ok(Rows { schema, batches: batches.map_err(|cause| refusal(&cause)).boxed() })
+    Ok(plan)
 }
 
 pub(crate) struct Planner<'a> {

@@ -58,7 +58,7 @@ struct ByRow {
 }
 
 /// `None` if the plan has no subquery that could need it.
-pub(super) fn by_row(scope: &Scope, plan: &LogicalPlan) -> Planned<Option<LogicalPlan>> {
+pub(crate) fn by_row(scope: &Scope, plan: &LogicalPlan) -> Planned<Option<LogicalPlan>> {
     let changed = plan.clone().transform_up(|step| in_step(scope, step))?;
     Ok(changed.transformed.then_some(changed.data))
 }

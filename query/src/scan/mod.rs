@@ -6,6 +6,7 @@ mod offsets;
 mod paths;
 mod pruning;
 mod searched;
+mod shares;
 mod source;
 mod veil;
 
@@ -29,6 +30,7 @@ use quire_store::TableReader;
 use roaring::RoaringTreemap;
 
 pub(crate) use self::paths::{Keyed, unique_sets};
+pub(crate) use self::source::Source;
 use crate::Scope;
 use crate::errors::carried;
 use crate::govern::Sight;
@@ -214,12 +216,14 @@ impl TableProvider for TableScan {
         session: &dyn Session,
         projection: Option<&Vec<usize>>,
         filters: &[Expr],
-        _: Option<usize>,
+        limit: Option<usize>,
     ) -> Planned<Arc<dyn ExecutionPlan>> {
         let wanted = match projection {
             Some(places) => places.iter().map(|place| self.layout.fields[*place].clone()).collect(),
             None => self.layout.fields.as_slice().into(),
         };
-        Ok(DataSourceExec::from_data_source(self.source(session, wanted, filters).await.map_err(carried)?))
+        let mut source = self.source(session, wanted, filters).await.map_err(carried)?;
+        source.expected_rows = limit.iter().fold(source.expected_rows, |rows, limit| rows.min(*limit as u64));
+        Ok(DataSourceExec::from_data_source(source))
     }
 }

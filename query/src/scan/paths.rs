@@ -13,7 +13,7 @@ use quire_store::{Allowed, Condition, TableReader};
 use roaring::RoaringTreemap;
 
 use super::pruning::{Bounds, Pruner};
-use super::source::{Piece, Source};
+use super::source::{PARTITION_ROWS, Piece, Source};
 use super::veil::Veil;
 use super::{TableScan, keys, lookup, offsets};
 use crate::govern::Sight;
@@ -161,7 +161,9 @@ impl TableScan {
         paths.extend(paths.is_empty().then(|| "scan".into()));
         paths.iter().for_each(|path| self.scope.notes.used(path));
         let description = format!("table={}, via {}{skipping}", self.table.name, paths.join(", "));
-        Ok(Source::new(description, wanted, pieces, window, bounds, veil, session.config().target_partitions()))
+        let least_rows = Some(self.scope.settings.rows_per_reader).filter(|rows| (1..PARTITION_ROWS).contains(rows));
+        let partitions = (session.config().target_partitions(), least_rows.unwrap_or(PARTITION_ROWS));
+        Ok(Source::new(description, wanted, pieces, window, bounds, veil, partitions))
     }
 
     /// Takes every part, less what its statistics and its indexes rule out.
@@ -182,7 +184,7 @@ impl TableScan {
         let lookup = lookup.filter(|_| veil.is_none() || exactly.is_some());
         let offsets = offsets::passing(&self.table, plain).filter(|_| lookup.is_none());
         let (mut parts, mut layouts, mut groups, mut skipped) = (Vec::new(), Vec::new(), 0, 0);
-        for part in reader.parts.iter().filter(|part| part.may_show(window)) {
+        for part in reader.warmed(window) {
             let layout = part.footer(&reader.files).await?.map(|footer| (pruner.kept_groups(&footer), footer));
             if let Some((kept, footer)) = &layout {
                 (groups, skipped) = (groups + footer.groups.len(), skipped + footer.groups.len() - kept.len());

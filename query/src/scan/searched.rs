@@ -73,7 +73,7 @@ impl TableScan {
     /// Every row that the caller sees. Any of them can change a score or a rank, so all count as read.
     pub async fn pieces(&self, searched: &Searched) -> Result<Vec<Allowed>> {
         let ((reader, window, _), mut pieces) = (self.open_whole().await?, Vec::new());
-        for part in reader.parts.iter().filter(|part| part.may_show(window)) {
+        for part in reader.warmed(window) {
             pieces.extend(reader.allowed(part, window).await?.pieces(searched));
         }
         Ok(pieces)

@@ -7,15 +7,18 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::{concat_batches, filter_record_batch};
+use datafusion::execution::TaskContext;
 use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{BinaryExpr, Expr, Operator};
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::{Field, Result, ipc};
+use quire_proto::ScanVeil;
 use quire_store::Batches;
 
 use crate::Engine;
 use crate::govern::Masks;
-use crate::plan::Formula;
+use crate::plan::{Formula, row_schema};
+use crate::spread::Codec;
 
 const BATCH_ROWS: usize = 8192;
 const BATCH_BYTES: usize = 32 << 20;
@@ -60,6 +63,17 @@ impl Veil {
         let filters: Vec<_> = filters.filter(|filter| cannot_fail(filter, fields)).cloned().collect();
         let passes = conjunction(filters.iter().cloned()).map(|condition| Formula::over(engine, condition, fields));
         Ok(Self { fields: fields.clone(), inputs: masks.inputs(fields), masks, filters, passes: passes.transpose()? })
+    }
+
+    pub fn pack(&self, codec: &Codec) -> Result<ScanVeil> {
+        let passes = self.passes.as_ref().map(|passes| passes.pack(codec)).transpose()?;
+        Ok(ScanVeil { passes, masks: self.masks.pack(&self.fields, codec)? })
+    }
+
+    pub fn unpack(sent: ScanVeil, fields: &Arc<[Field]>, task: &TaskContext, codec: &Codec) -> Result<Self> {
+        let (masks, schema) = (Arc::new(Masks::unpack(sent.masks, task, codec)?), row_schema(None, fields)?);
+        let passes = sent.passes.map(|passes| Formula::unpack(passes, schema.inner(), task, codec)).transpose()?;
+        Ok(Self { fields: fields.clone(), inputs: masks.inputs(fields), masks, filters: Vec::new(), passes })
     }
 
     fn shown(&self, mut read: RecordBatch) -> Result<RecordBatch> {

@@ -4,6 +4,7 @@
 //! functions their statistics, and narrows a scan under `ORDER BY … LIMIT` to the rows that can make the limit. The
 //! plan still filters, scores and sorts those, so an index changes no answer.
 
+mod away;
 mod functions;
 mod origin;
 mod ranking;

@@ -26,7 +26,8 @@ use super::searches::nearest;
 use super::{Call, Kind, Texts};
 use crate::Scope;
 use crate::errors::Refused;
-use crate::plan::{execute, folded};
+use crate::plan::folded;
+use crate::running::execute;
 
 /// Of each of a hybrid search's two lists, unless the limit is higher.
 const FUSED_ROWS: usize = 100;

@@ -67,6 +67,8 @@ pub enum Statement {
     Compact,
     WaitForIndexer,
     VerifyAudit,
+    /// `CANCEL QUERY`, with the id.
+    Cancel(Box<Expr>),
     /// `ALTER CLUSTER ADD` or `REMOVE`.
     ChangeNodes {
         node: String,

@@ -13,15 +13,15 @@ use super::{
 };
 use crate::errors::Refused;
 
-const VERBS: [&str; 30] = [
+const VERBS: [&str; 31] = [
     "read", "ack", "nack", "select", "with", "values", "from", "insert", "upsert", "update", "delete", "truncate",
     "define", "create", "alter", "drop", "explain", "set", "reset", "discard", "use", "show", "info", "flush",
-    "compact", "wait", "grant", "revoke", "purpose", "verify",
+    "compact", "wait", "grant", "revoke", "purpose", "verify", "cancel",
 ];
 
 /// The first words of SQL statements, and of Quire's own, that this build does not run.
-const OTHER_VERBS: [&str; 11] =
-    ["cancel", "prepare", "execute", "listen", "notify", "merge", "call", "do", "lock", "comment", "table"];
+const OTHER_VERBS: [&str; 10] =
+    ["prepare", "execute", "listen", "notify", "merge", "call", "do", "lock", "comment", "table"];
 
 pub(super) fn verb(tokens: &[TokenWithSpan]) -> String {
     let mut words = tokens.iter().take(5).map(|token| token.token.to_string().to_uppercase());
@@ -143,6 +143,7 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
         "grant" | "revoke" => Statement::Define(Definition::Govern(governance::grant(parser, verb == "revoke")?)),
         "verify" => expect(parser, "AUDIT").map(|()| Statement::VerifyAudit)?,
         "purpose" => refuse!(Syntax, "syntax error: PURPOSE comes once, at the very start of a statement"),
+        "cancel" => Statement::Cancel(expect(parser, "QUERY").and_then(|()| parser.parse_expr().refused())?.into()),
         "flush" => Statement::Flush,
         "compact" => Statement::Compact,
         "wait" => expect(parser, "FOR INDEXER").map(|()| Statement::WaitForIndexer)?,

@@ -1,14 +1,15 @@
-//! `system.nodes`.
+//! `system.nodes` and `system.cache`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use arrow::array::{ArrayRef, BooleanArray};
 use quire_model::Result;
-use quire_model::Type::{Bool, String};
+use quire_model::Type::{Bool, Int, String};
 use quire_proto::{Empty, Member, Role};
 
-use super::{Listing, once, texts};
+use super::{Listing, numbers, once, texts};
 use crate::Scope;
 
 pub(super) fn nodes() -> Listing {
@@ -32,5 +33,18 @@ async fn node_rows(scope: Scope) -> Result<Vec<ArrayRef>> {
         flags(&|node| node.is_live),
         flags(&|node| node.name == group.leader),
         flags(&|node| group.voters.get(&node.name) == Some(&node.raft_id)),
+    ])
+}
+
+pub(super) fn cache() -> Listing {
+    Listing { fields: vec![("tier", String), ("hits", Int), ("misses", Int)], rows: |scope| once(cache_rows(scope)) }
+}
+
+async fn cache_rows(scope: Scope) -> Result<Vec<ArrayRef>> {
+    let tiers = scope.engine.files.cache.tiers();
+    Ok(vec![
+        texts(tiers.iter().map(|(tier, _)| Some(tier))),
+        numbers(tiers.iter().map(|(_, counts)| Some(counts.hits.load(Ordering::Relaxed)))),
+        numbers(tiers.iter().map(|(_, counts)| Some(counts.misses.load(Ordering::Relaxed)))),
     ])
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, BooleanArray, Float64Array, ListBuilder, StringBuilder, TimestampMicrosecondArray};
+use arrow::array::{ArrayRef, BooleanArray, Float64Array, ListBuilder, StringBuilder};
 use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::Type::{self, Bool, Float, Int, Json, List, Timestamptz};
 use quire_model::access::word;
@@ -12,18 +12,10 @@ use quire_model::{BranchId, Code, Result};
 use quire_proto::{Empty, Grant, Right};
 use quire_store::audit::Entry;
 
-use super::{Listing, numbers, once, texts};
+use super::{Listing, is_shown, numbers, once, texts, times};
 use crate::Scope;
 
 const TEXT: Type = Type::String;
-
-fn times(values: impl Iterator<Item = i64>) -> ArrayRef {
-    Arc::new(TimestampMicrosecondArray::from_iter_values(values).with_data_type(Timestamptz.arrow()))
-}
-
-fn is_shown(scope: &Scope, database: u64) -> bool {
-    scope.access.is_root() || database == scope.database
-}
 
 pub(super) fn audit() -> Listing {
     let fields = vec![

@@ -1,14 +1,15 @@
-//! The tables of the schema `system`. They are for admins, except one's own commits.
+//! The tables of the schema `system`. They are for admins, except one's own commits and queries.
 
 mod cluster;
 mod governance;
+mod queries;
 mod storage;
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringViewArray};
+use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringViewArray, TimestampMicrosecondArray};
 use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::catalog::TableProvider;
 use datafusion::catalog::streaming::StreamingTable;
@@ -21,14 +22,25 @@ use quire_model::internal::{COMMITS, DEAD_LETTERS};
 use quire_model::names::{shown, suggestion};
 use quire_model::{Result, Type, refuse};
 
+pub use self::queries::cancel;
 use crate::Scope;
 use crate::errors::{Refused, carried};
 use crate::scan::TableScan;
 use crate::when::When;
 
-pub(crate) const SYSTEM_TABLES: [&str; 9] =
-    ["audit", "branches", "commits", "dead_letters", "definitions", "grants", "nodes", "principals", "segments"];
-const NOT_BUILT: [&str; 2] = ["cache", "queries"];
+pub(crate) const SYSTEM_TABLES: [&str; 11] = [
+    "audit",
+    "branches",
+    "cache",
+    "commits",
+    "dead_letters",
+    "definitions",
+    "grants",
+    "nodes",
+    "principals",
+    "queries",
+    "segments",
+];
 
 /// Batches of a table's columns.
 type Columns = BoxStream<'static, Result<Vec<ArrayRef>>>;
@@ -51,7 +63,8 @@ pub(crate) fn table(scope: &Scope, name: &str) -> Result<Arc<dyn TableProvider>>
         "definitions" => Some(governance::definitions()),
         "grants" => Some(governance::grants()),
         "principals" => Some(governance::principals()),
-        _ if NOT_BUILT.contains(&name) => refuse!(NotSupported, "system.{name} is not supported yet"),
+        "cache" => Some(cluster::cache()),
+        "queries" => Some(queries::queries()),
         _ => {
             let hint = suggestion(name, SYSTEM_TABLES);
             refuse!(UnknownTable, "table {} does not exist{hint}", shown(&format!("system.{name}")))
@@ -68,7 +81,7 @@ pub(crate) fn table(scope: &Scope, name: &str) -> Result<Arc<dyn TableProvider>>
 
 fn require(scope: &Scope, name: &str) -> Result<()> {
     match name {
-        "commits" => Ok(()),
+        "commits" | "queries" => Ok(()),
         "principals" => scope.require_root("system.principals"),
         _ => scope.require_admin(&format!("system.{name}")),
     }
@@ -101,6 +114,14 @@ fn texts(values: impl Iterator<Item = Option<impl AsRef<str>>>) -> ArrayRef {
 
 fn numbers(values: impl Iterator<Item = Option<u64>>) -> ArrayRef {
     Arc::new(values.map(|value| value.map(|value| value as i64)).collect::<Int64Array>())
+}
+
+fn times(values: impl Iterator<Item = i64>) -> ArrayRef {
+    Arc::new(TimestampMicrosecondArray::from_iter_values(values).with_data_type(Type::Timestamptz.arrow()))
+}
+
+fn is_shown(scope: &Scope, database: u64) -> bool {
+    scope.access.is_root() || database == scope.database
 }
 
 pub(crate) fn once(columns: impl Future<Output = Result<Vec<ArrayRef>>> + Send + 'static) -> Columns {

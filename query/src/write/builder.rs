@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
-use datafusion::execution::memory_pool::MemoryReservation;
 use quire_index::Keys;
+use quire_model::memory::Claim;
 use quire_model::names::shown;
 use quire_model::{Code, Error, Field, FieldId, Period, Result, SystemField, Table, Timestamp, error};
 use quire_proto::{Change, CommitRequest, Footprint, Right, Stamp};
@@ -45,7 +45,7 @@ pub(crate) struct Builder<'a> {
     scope: &'a Scope,
     table: Arc<Table>,
     draft: Draft,
-    memory: Option<MemoryReservation>,
+    memory: Option<Arc<Claim>>,
     rules: Vec<Rule>,
     pub closing: Closing,
     closes: bool,
@@ -110,7 +110,8 @@ impl<'a> Builder<'a> {
         }
         self.draft.push(rows).await.map_err(|refusal| Error { row: None, ..refusal })?;
         if self.draft.is_staged() && self.memory.is_none() {
-            self.memory = Some(self.scope.engine.reserve("a large write", self.scope.engine.sizes.working_bytes())?);
+            let memory = crate::running::admit(self.scope, "a large write", self.scope.engine.sizes.working_bytes());
+            self.scope.notes.writes_with(self.memory.insert(memory.await?.into()));
         }
         Ok(())
     }

@@ -31,7 +31,8 @@ impl Reader {
         consumers.sort_by(|a, b| a.name.cmp(&b.name));
         let ask = |Member { name, .. }: &Member| {
             let request = ConsumersRequest { node: name.clone(), catalog_version: catalog.version };
-            let (node, reply) = (name.clone(), tokio::time::timeout(PATIENCE, self.readers.consumers(request)));
+            let (node, reply) =
+                (name.clone(), tokio::time::timeout(PATIENCE, self.engine.cluster.readers.consumers(request)));
             async move { (node, reply.await.ok().and_then(Result::ok)) }
         };
         let replies = join_all(Vec::from_iter(view.roster.serving(Role::Reader).map(ask))).await;

@@ -13,11 +13,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use async_trait::async_trait;
 use parking_lot::Mutex;
 use quire_model::Error;
 use quire_model::streams::Consumer;
-use quire_proto::{ConsumerProgress, ConsumersReply, ConsumersRequest, Refusal, Role};
+use quire_proto::{ConsumerProgress, ConsumersReply, Role};
 use quire_store::View;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -137,13 +136,11 @@ impl Run {
     }
 }
 
-#[async_trait]
-impl quire_proto::Reader for Reader {
-    async fn consumers(&self, request: ConsumersRequest) -> Result<ConsumersReply, Refusal> {
-        self.lease.held_when(|view| view.catalog.version >= request.catalog_version).await?;
+impl Reader {
+    pub(crate) async fn consumers_progress(&self) -> ConsumersReply {
         self.take_shares();
         let runs = self.consumers.runs.lock().1.clone();
         let progress = futures::future::join_all(runs.values().map(|run| run.progress())).await;
-        Ok(ConsumersReply { consumers: runs.keys().copied().zip(progress).collect() })
+        ConsumersReply { consumers: runs.keys().copied().zip(progress).collect() }
     }
 }

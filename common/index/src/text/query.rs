@@ -9,7 +9,7 @@ pub struct Query {
     /// Distinct.
     pub terms: Vec<String>,
     /// A word or a phrase each, as places in `terms` with their positions. A stop word leaves a gap.
-    pub(super) clauses: Vec<Vec<(usize, u32)>>,
+    pub clauses: Vec<Vec<(usize, u32)>>,
 }
 
 impl Query {

@@ -19,10 +19,10 @@ const WINDOW: usize = 4096;
 /// What BM25 needs to know of some rows.
 #[derive(Debug, Default, Clone, PartialEq)]
 pub struct Tally {
-    rows: u64,
-    length: u64,
+    pub rows: u64,
+    pub length: u64,
     /// For each term of the query.
-    having: Vec<u64>,
+    pub having: Vec<u64>,
 }
 
 #[derive(Debug)]

@@ -11,7 +11,7 @@ use crate::convert::text;
 use crate::names::{shown, suggestion};
 use crate::{CommitId, Error, Moment, Result, Timestamp, error, limits, refuse};
 
-pub const NAMES: [&str; 20] = [
+pub const NAMES: [&str; 21] = [
     "namespace",
     "database",
     "branch",
@@ -28,6 +28,7 @@ pub const NAMES: [&str; 20] = [
     "statement_timeout",
     "idle_in_transaction_session_timeout",
     "result_cache",
+    "rows_per_reader",
     "approximate",
     "hnsw.ef_search",
     "default_transaction_isolation",
@@ -74,6 +75,8 @@ pub struct Settings {
     /// How long a transaction may go without a statement.
     pub idle_timeout: Option<Duration>,
     pub result_cache: bool,
+    /// A read is spread over one reader for each so many rows. With 0 it never is.
+    pub rows_per_reader: u64,
     /// Whether every search for nearest neighbours is as if it said `APPROXIMATE`.
     pub approximate: bool,
     /// The `EFFORT` of an approximate search that names none.
@@ -113,6 +116,7 @@ impl Default for Settings {
             statement_timeout: None,
             idle_timeout: Some(Duration::from_secs(300)),
             result_cache: true,
+            rows_per_reader: 500_000,
             approximate: false,
             effort: None,
             default_modes: Modes { is_serializable: true, is_read_only: false },
@@ -177,6 +181,7 @@ impl Settings {
                 self.result_cache = text::boolean(value).ok_or_else(|| wanted("on or off"))?;
             }
             "approximate" => self.approximate = text::boolean(value).ok_or_else(|| wanted("on or off"))?,
+            "rows_per_reader" => self.rows_per_reader = value.parse().map_err(|_| wanted("a number of rows, or 0"))?,
             "hnsw.ef_search" if value.is_empty() => self.effort = None,
             "hnsw.ef_search" => {
                 let effort = value.parse().ok().filter(|effort| (1..=limits::EFFORT).contains(effort));
@@ -228,6 +233,7 @@ impl Settings {
             "idle_in_transaction_session_timeout" => duration(self.idle_timeout),
             "approximate" => switch(self.approximate),
             "result_cache" => switch(self.result_cache),
+            "rows_per_reader" => self.rows_per_reader.to_string(),
             "hnsw.ef_search" => self.effort.map(|effort| effort.to_string()).unwrap_or_default(),
             "default_transaction_isolation" => level(self.default_modes),
             "default_transaction_read_only" => switch(self.default_modes.is_read_only),

@@ -1,0 +1,140 @@
+//! One statement's share of the node's budget, as a memory pool of DataFusion's.
+//!
+//! A heavy plan waits in line for a floor, which is then its own. Above that, an operator that can spill never holds
+//! more than is left free. So there is always room for the next operator, and for the next statement.
+
+use std::fmt;
+use std::sync::Arc;
+
+use datafusion::common::tree_node::TreeNode;
+use datafusion::common::{DataFusionError, Result as Planned};
+use datafusion::execution::memory_pool::{MemoryPool, MemoryReservation};
+use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::sorts::sort::SortExec;
+use datafusion::physical_plan::windows::WindowAggExec;
+use parking_lot::Mutex;
+use quire_model::Result;
+use quire_model::memory::{Budget, Claim};
+
+use crate::Scope;
+use crate::scan::Source;
+
+/// A plan that reads fewer rows waits for nobody.
+const HEAVY_ROWS: u64 = 64 << 10;
+
+pub(crate) struct Share {
+    floor: usize,
+    /// With the bytes that are in use.
+    claim: Mutex<(Claim, usize)>,
+}
+
+/// What a heavy plan is sure of. At least two run at once, and at most sixteen.
+pub(crate) fn floor_bytes(budget: &Budget) -> usize {
+    (budget.most() / 16).max((budget.most() / 2).min(64 << 20))
+}
+
+fn is_heavy(plan: &Arc<dyn ExecutionPlan>) -> bool {
+    let holds_rows = |step: &Arc<dyn ExecutionPlan>| {
+        let is_grouped = step.downcast_ref::<AggregateExec>().is_some_and(|step| !step.group_expr().is_empty());
+        let is_sorted = step.is::<SortExec>() && step.fetch().is_none();
+        Ok(is_grouped || is_sorted || step.is::<WindowAggExec>() || step.name().contains("Join"))
+    };
+    Source::most_rows(plan) >= HEAVY_ROWS && plan.exists(holds_rows).unwrap_or(true)
+}
+
+/// A statement that holds memory does not join the line: two such could wait for each other.
+pub(crate) async fn admit(scope: &Scope, what: &str, bytes: usize) -> Result<Claim> {
+    let budget = &scope.engine.files.budget;
+    if !scope.notes.holds_memory() {
+        return budget.wait_for(what, bytes).await;
+    }
+    let mut claim = budget.claim();
+    claim.resize(bytes);
+    Ok(claim)
+}
+
+impl Share {
+    /// With whatever the claim has as its floor.
+    pub fn new(claim: Claim) -> Arc<Self> {
+        Arc::new(Self { floor: claim.bytes(), claim: Mutex::new((claim, 0)) })
+    }
+
+    /// A statement waits once, however many plans it runs within each other.
+    pub(super) async fn for_plan(scope: &Scope, plan: &Arc<dyn ExecutionPlan>) -> Result<Arc<Self>> {
+        let budget = &scope.engine.files.budget;
+        match scope.notes.share() {
+            Some(admitted) => Ok(admitted),
+            None if is_heavy(plan) => {
+                let share = Self::new(admit(scope, "the query", floor_bytes(budget)).await?);
+                scope.notes.was_admitted(&share);
+                Ok(share)
+            }
+            None => Ok(Self::new(budget.claim())),
+        }
+    }
+
+    pub(super) fn has_floor(&self) -> bool {
+        self.floor > 0
+    }
+
+    pub fn within(self: &Arc<Self>, runtime: &RuntimeEnv) -> Arc<RuntimeEnv> {
+        Arc::new(RuntimeEnv { memory_pool: self.clone(), ..runtime.clone() })
+    }
+
+    fn set(&self, used: impl FnOnce(usize) -> usize) {
+        let (claim, own) = &mut *self.claim.lock();
+        *own = used(*own);
+        claim.resize(self.floor.max(*own));
+    }
+}
+
+impl MemoryPool for Share {
+    fn name(&self) -> &str {
+        "share"
+    }
+
+    fn grow(&self, _: &MemoryReservation, bytes: usize) {
+        self.set(|used| used + bytes);
+    }
+
+    fn shrink(&self, _: &MemoryReservation, bytes: usize) {
+        self.set(|used| used - bytes);
+    }
+
+    fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Planned<()> {
+        let ((claim, used), consumer) = (&mut *self.claim.lock(), reservation.consumer());
+        let (wanted, own) = (used.saturating_add(bytes), reservation.size().saturating_add(bytes));
+        // A sort's merge takes as many runs at once as it is given memory for.
+        let is_greedy = consumer.can_spill() || consumer.name().starts_with("ExternalSorterMerge");
+        // One that holds little has little to spill.
+        let is_modest = !is_greedy || reservation.size() == 0 || own <= floor_bytes(&claim.budget) / 4 || {
+            let room = if claim.budget.is_awaited() { self.floor } else { claim.bytes() + claim.budget.free() };
+            own <= room.saturating_sub(wanted)
+        };
+        if is_modest && claim.try_resize(self.floor.max(wanted)) {
+            *used = wanted;
+            return Ok(());
+        }
+        // A size would tell of hidden rows.
+        let what = consumer.name().split('[').next().unwrap_or_default();
+        Err(DataFusionError::ResourcesExhausted(format!("{what} needs more than is free of --memory-limit")))
+    }
+
+    fn reserved(&self) -> usize {
+        self.claim.lock().1
+    }
+}
+
+impl fmt::Debug for Share {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl fmt::Display for Share {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}

@@ -1,0 +1,86 @@
+"""Work larger than memory spills, within its limits, and holds up no small read."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from client import Client, refused
+from program import Node, Program, wait_for
+
+ROWS = 120_000
+# About 60 MB, of a budget of 36.
+FILL = f"""CREATE TABLE t (k int PRIMARY KEY, s string);
+    INSERT INTO t SELECT value, CASE WHEN value % 1000 > 0 THEN repeat(md5(value::string), 16) END FROM range({ROWS})"""
+NULLS = ROWS // 1000
+JOIN = "SELECT count(*), count(a.k), count(b.k) FROM t a {} JOIN (SELECT * FROM t WHERE k % 10 > 0) b ON a.s = b.s"
+SORT = "SELECT s FROM t ORDER BY s DESC"
+
+
+@pytest.fixture(scope="module")
+def small(binary, tmp_path_factory):
+    with Node(Program(binary, tmp_path_factory.mktemp("small")), "--memory-limit=64MiB") as node:
+        node.start().quire("sql", "-c", FILL)
+        yield node
+
+
+def spilled(node):
+    return [path for path in (node.data / "cache/spill").rglob("*") if path.is_file()]
+
+
+def test_joins_aggregates_and_sorts_spill(small):
+    with Client(small.url) as db:
+        matched = ROWS * 9 // 10
+        assert db.rows(JOIN.format("INNER")) == [(matched, matched, matched)]
+        assert db.rows(JOIN.format("FULL")) == [(ROWS, ROWS, matched)]
+        assert db.value("SELECT count(*) FROM t a WHERE NOT EXISTS (SELECT FROM t b WHERE a.s = b.s)") == NULLS
+        assert db.value("SELECT count(*) FROM (SELECT s FROM t GROUP BY s HAVING count(*) = 1) g") == ROWS - NULLS
+        values = db.table(SORT)["s"].to_pylist()
+        assert values[:NULLS] == [None] * NULLS and values[NULLS:] == sorted(set(values[NULLS:]), reverse=True)
+        assert len(values) == ROWS
+    wait_for(lambda: not spilled(small), "the spill to be deleted")
+
+
+def test_what_cannot_fit_is_refused_and_the_node_goes_on(small):
+    with Client(small.url) as db:
+        for query in [
+            "SELECT length(string_agg(s, '')) FROM t",
+            "SELECT max(a.s || b.s) FROM t a JOIN t b ON a.k / 1000000 = b.k / 1000000",
+        ]:
+            with refused("53200"):
+                db.rows(query)
+            assert db.value("SELECT count(s) FROM t") == ROWS - NULLS
+
+
+def test_heavy_queries_take_turns_and_key_reads_pass_them(small):
+    def count(_):
+        with Client(small.url) as db:
+            db.run("SET result_cache = off")
+            return db.value("SELECT count(*) FROM (SELECT DISTINCT s FROM t) d")
+
+    with ThreadPoolExecutor(4) as pool, Client(small.url) as db:
+        jobs = [pool.submit(count, number) for number in range(4)]
+        while not all(job.done() for job in jobs):
+            assert db.value("SELECT length(s) FROM t WHERE k = $1", [7]) == 512
+    assert [job.result() for job in jobs] == [ROWS - NULLS + 1] * 4
+
+
+def test_the_spill_has_a_limit_and_a_crash_leaves_none(program):
+    with Node(program, "--memory-limit=64MiB") as node:
+        node.start().quire("sql", "-c", FILL)
+        with Client(node.url) as db, db.adbc.cursor() as cursor:
+            cursor.execute(SORT)
+            wait_for(lambda: spilled(node), "a spill")
+            node.kill()
+        node.arguments += ("--spill-limit=1MiB",)
+        assert not spilled(node.start())
+        assert "[53200]" in (refusal := node.quire.refusal("sql", "-c", SORT)) and "--spill-limit" in refusal
+
+
+def test_large_writes_that_sort_do_not_wait_for_each_other(small):
+    def copy(name):
+        with Client(small.url) as db:
+            db.run("SET statement_timeout = '100s'", f"CREATE TABLE {name} AS SELECT * FROM t ORDER BY s")
+            return db.value(f"SELECT count(*) FROM {name}")
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(copy, ["one", "other"])) == [ROWS, ROWS]

@@ -1,0 +1,56 @@
+"""The cache's tiers in real processes. What each does with a bad block is checked in `common/cache`."""
+
+from client import Client
+from cluster import Cluster
+from program import Node
+
+FILL = "CREATE TABLE t AS SELECT value AS k, md5(value::string) AS s FROM range(60000)"
+SCAN = "SELECT count(*) FROM t WHERE s LIKE '%abc%'"
+
+
+def scan(node):
+    """The answer, and each tier's hits since the node started."""
+    with Client(node.url) as db:
+        return db.value(SCAN), dict(db.rows("SELECT tier, hits FROM system.cache"))
+
+
+def test_a_restarted_node_reads_its_disk_and_a_damaged_one_the_store(program):
+    with Node(program, f"--object-store={(program.folder / 'store').as_uri()}", "--cache-size=64MiB") as node:
+        node.start().quire("sql", "-c", f"{FILL}; FLUSH")
+        answer, cold = scan(node)
+        assert answer > 0 and cold["l3"] > 0 and node.stop() == 0
+        before = scan(node.start())[1]["l3"]
+        assert node.stop() == 0
+        again, warm = scan(node.start())
+        assert (again, warm["l3"] < cold["l3"], warm["l3"] <= before) == (answer, True, True)
+        assert node.stop() == 0
+        regions = list((node.data / "cache/blocks").iterdir())
+        assert sum(region.stat().st_size for region in regions) <= 64 << 20
+        for region in regions:
+            with region.open("r+b") as file:
+                for place in range(5000, 16 << 20, 50_000):
+                    file.seek(place)
+                    file.write(b"damage")
+        again, damaged = scan(node.start())
+        assert again == answer and damaged["l3"] > warm["l3"]
+    assert "at least 64MiB" in program.refusal("serve", "--cache-size=1MiB", status=2)
+
+
+def test_a_new_reader_takes_its_blocks_from_a_peer_and_does_without_a_dead_one(program):
+    with Cluster(program, QUIRE_LEASE="20s") as cluster:
+        cluster.start("coordinator,writer,indexer")
+        first = cluster.node("reader").start()
+        first.quire("sql", "-c", f"{FILL}; FLUSH")
+        answer, _ = scan(first)
+        second = cluster.node("reader").start()
+        found, hits = scan(second)
+        assert found == answer and hits["l2"] > hits["l3"]
+        first.kill()
+        second.kill()
+        found, hits = scan(cluster.node("reader").start())
+        assert found == answer and hits["l2"] == 0 < hits["l3"]
+
+
+def test_the_disk_cache_of_an_embedded_node_prints_nothing(program):
+    output = program.having(QUIRE_CACHE_SIZE="64MiB")("sql", "--data=own", "--format=csv", "-c", "SELECT 1 AS n")
+    assert output == "n\n1\n"
