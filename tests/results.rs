@@ -95,10 +95,10 @@ fn a_hit_is_audited_and_nothing_volatile_or_in_a_transaction_is_kept() {
             "SELECT count(*) FROM t, system.commits",
             "BEGIN; SELECT k FROM t; ROLLBACK",
         ] {
-            root.run(&format!("{query}; {query}")).await;
+            root.run(&format!("{query};{query}")).await;
             assert_eq!(hits(&root).await, 0, "{query}");
         }
-        assert_eq!(root.run("SELECT k + 1 FROM t; SELECT k + 1 FROM t").await, ["2", "3"]);
+        assert_eq!(root.run("SELECT k + 1 FROM t;SELECT k + 1 FROM t").await, ["2", "3"]);
         assert_eq!(hits(&root).await, 1);
         let audited = "SELECT DISTINCT count(*), tables[1], row_count FROM system.audit
             WHERE statement = 'SELECT k + 1 FROM t' GROUP BY tables[1], row_count, commit_id";
@@ -111,8 +111,9 @@ fn a_hit_is_audited_and_nothing_volatile_or_in_a_transaction_is_kept() {
 fn rows_that_are_read_after_their_policy_changed_serve_nobody_else() {
     run(async {
         let node = Running::start(&Machine::new(), usual_limits()).await.unwrap();
-        let (root, ada) = (node.connect(), node.connect_as("ada"));
+        let root = node.connect();
         root.run(SET_UP).await;
+        let ada = node.connect_as("ada");
         root.run("INSERT INTO friends VALUES ('bob'); USE BRANCH side; INSERT INTO t VALUES (1, 'bob', 'x'); USE BRANCH main").await;
         ada.run("USE BRANCH side").await;
         let unread = ada.start("SELECT k FROM t").await.unwrap();

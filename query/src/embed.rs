@@ -81,7 +81,9 @@ impl Engine {
         let embedded =
             async { loaded.get_or_try_init(|| self.load(model)).await?.0.embed(texts, dimensions, pace).await };
         // Boxed, since the type of an HTTP call is nested too deeply for its callers to hold.
-        futures::FutureExt::boxed(embedded).await.map_err(|cause| cause.within(format_args!("model {}", shown(&model.name))))
+        futures::FutureExt::boxed(embedded)
+            .await
+            .map_err(|cause| cause.within(format_args!("model {}", shown(&model.name))))
     }
 }
 

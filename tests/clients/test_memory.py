@@ -32,7 +32,7 @@ def test_joins_aggregates_and_sorts_spill(small):
         matched = ROWS * 9 // 10
         assert db.rows(JOIN.format("INNER")) == [(matched, matched, matched)]
         assert db.rows(JOIN.format("FULL")) == [(ROWS, ROWS, matched)]
-        assert db.value("SELECT count(*) FROM t a WHERE NOT EXISTS (SELECT FROM t b WHERE a.s = b.s)") == NULLS
+        assert db.value("SELECT count(*) FROM t a WHERE NOT EXISTS (SELECT 1 FROM t b WHERE a.s = b.s)") == NULLS
         assert db.value("SELECT count(*) FROM (SELECT s FROM t GROUP BY s HAVING count(*) = 1) g") == ROWS - NULLS
         values = db.table(SORT)["s"].to_pylist()
         assert values[:NULLS] == [None] * NULLS and values[NULLS:] == sorted(set(values[NULLS:]), reverse=True)
@@ -67,20 +67,28 @@ def test_heavy_queries_take_turns_and_key_reads_pass_them(small):
 def test_the_spill_has_a_limit_and_a_crash_leaves_none(program):
     with Node(program, "--memory-limit=64MiB") as node:
         node.start().quire("sql", "-c", FILL)
-        with Client(node.url) as db, db.adbc.cursor() as cursor:
-            cursor.execute(SORT)
+        with ThreadPoolExecutor(1) as pool:
+            job = pool.submit(node.quire.refusal, "sql", "-c", SORT)
             wait_for(lambda: spilled(node), "a spill")
             node.kill()
+        assert job.result() and spilled(node)
         node.arguments += ("--spill-limit=1MiB",)
         assert not spilled(node.start())
         assert "[53200]" in (refusal := node.quire.refusal("sql", "-c", SORT)) and "--spill-limit" in refusal
 
 
-def test_large_writes_that_sort_do_not_wait_for_each_other(small):
+def test_large_writes_that_sort_do_not_wait_for_each_other(program):
     def copy(name):
-        with Client(small.url) as db:
+        with Client(node.url) as db:
             db.run("SET statement_timeout = '100s'", f"CREATE TABLE {name} AS SELECT * FROM t ORDER BY s")
             return db.value(f"SELECT count(*) FROM {name}")
 
-    with ThreadPoolExecutor(2) as pool:
+    with Node(program, "--memory-limit=256MiB") as node, ThreadPoolExecutor(2) as pool:
+        node.start().quire("sql", "-c", FILL)
         assert list(pool.map(copy, ["one", "other"])) == [ROWS, ROWS]
+
+
+def test_a_join_that_finds_no_match_stops_at_its_time(small):
+    with Client(small.url) as db, refused("57014"):
+        db.run("SET statement_timeout = '1s'")
+        db.rows("SELECT count(*) FROM range(1000000) a, range(10000000) b WHERE a.value + b.value < 0")

@@ -27,7 +27,7 @@ QUERIES = [
     "SELECT k, owner, _commit FROM t WHERE k > 500 AND body LIKE '%word3%' ORDER BY k::string DESC LIMIT 20",
     "SELECT k, rank() OVER (PARTITION BY g ORDER BY x DESC) FROM t ORDER BY k",
     "SELECT count(*) FROM t WHERE x > (SELECT avg(x) FROM t) AND k NOT IN (SELECT k * 3 FROM t WHERE g = 1)",
-    "SELECT g FROM t WHERE g > 0 UNION ALL SELECT count(*) FROM (VALUES (1), (2)) v ORDER BY 1",
+    "SELECT g FROM t WHERE g > 0 UNION ALL SELECT sum(k) FROM t ORDER BY 1",
     """SELECT k, g, _valid_from, _valid_to, _system_to FROM t FOR SYSTEM_TIME ALL FOR VALID_TIME ALL
     ORDER BY 1, 2, 3, 4, 5""",
     "SELECT g, count(*) FROM t FOR SYSTEM_TIME AS OF COMMIT {first} GROUP BY g ORDER BY g",
@@ -102,7 +102,7 @@ def test_tpch_answers_are_those_of_one_reader(readers, connect, tmp_path):
     subprocess.run(["tpchgen-cli", "parquet", f"--scale-factor={SCALE}", "--output-dir", tmp_path], check=True)
     alone, spread = connect(0), connect(10, reader=2)
     for table in TABLES:
-        alone.run(table.create())
+        alone.run(table.create(with_key=False))
         readers[0].quire("load", tmp_path / f"{table.name}.parquet", "--into", table.name)
     for name, query in queries(SCALE).items():
         assert is_spread(spread, query), name
@@ -128,6 +128,7 @@ def test_a_query_is_seen_and_cancelled_from_another_reader_by_its_caller_or_an_a
     running = "SELECT id, principal, node FROM system.queries WHERE statement = $1"
     with ThreadPoolExecutor() as pool:
         for caller, other, principal in [(worker, root, "root"), (connect(50, user="ada"), ada, "ada")]:
+            caller.run("SET statement_timeout = '60s'")
             job = pool.submit(caller.rows, ENDLESS)
             [(number, *told)] = wait_for(lambda: root.rows(running, [ENDLESS]), "the query")
             assert told == [principal, readers[0].name]

@@ -81,8 +81,8 @@ impl Groups {
             };
             values.push(match (call.func.name(), type_of(value)) {
                 ("count", _) => state(count_udaf(), value.clone(), Merge::Add),
-                ("min", Some(_)) => state(call.func.clone(), value.clone(), Merge::Least),
-                ("max", Some(_)) => state(call.func.clone(), value.clone(), Merge::Greatest),
+                ("min" | "min_float", Some(_)) => state(call.func.clone(), value.clone(), Merge::Least),
+                ("max" | "max_float", Some(_)) => state(call.func.clone(), value.clone(), Merge::Greatest),
                 (name @ ("sum" | "avg"), Some(ty @ (Type::Int | Type::Float | Type::Decimal { .. }))) => {
                     let exact =
                         if ty == Type::Int { cast(value.clone(), DataType::Decimal128(20, 0)) } else { value.clone() };

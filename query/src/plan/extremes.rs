@@ -8,6 +8,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Float64Type};
 use datafusion::common::{DFSchema, Result as Planned};
 use datafusion::functions_aggregate::min_max::{max_udaf, min_udaf};
+use datafusion::logical_expr::expr::AggregateFunctionParams;
 use datafusion::logical_expr::function::AccumulatorArgs;
 use datafusion::logical_expr::utils::AggregateOrderSensitivity;
 use datafusion::logical_expr::{Accumulator, AggregateUDF, AggregateUDFImpl, Expr, GroupsAccumulator, Signature};
@@ -21,7 +22,7 @@ pub(super) fn conform(call: &mut Expr, input: &DFSchema) {
         Expr::AggregateFunction(call)
             if call.params.args.iter().all(|one| type_of(one, input) == DataType::Float64) =>
         {
-            if let Some(extreme) = Extreme::named(call.func.name()) {
+            if let Some(extreme) = Extreme::named(&format!("{}_float", call.func.name())) {
                 call.func = extreme.into();
             }
         }
@@ -38,16 +39,29 @@ pub(crate) struct Extreme {
 impl Extreme {
     pub fn named(name: &str) -> Option<AggregateUDF> {
         match name {
-            "min" => Some(Self { plain: min_udaf(), wins: Ordering::Less }.into()),
-            "max" => Some(Self { plain: max_udaf(), wins: Ordering::Greater }.into()),
+            "min_float" => Some(Self { plain: min_udaf(), wins: Ordering::Less }.into()),
+            "max_float" => Some(Self { plain: max_udaf(), wins: Ordering::Greater }.into()),
             _ => None,
         }
     }
 }
 
 impl AggregateUDFImpl for Extreme {
+    /// Another reader knows a function by this alone, and one plan may call both this and the plain one.
     fn name(&self) -> &str {
-        self.plain.name()
+        if self.wins == Ordering::Less { "min_float" } else { "max_float" }
+    }
+
+    fn schema_name(&self, call: &AggregateFunctionParams) -> Planned<String> {
+        self.plain.schema_name(call)
+    }
+
+    fn display_name(&self, call: &AggregateFunctionParams) -> Planned<String> {
+        self.plain.display_name(call)
+    }
+
+    fn human_display(&self, call: &AggregateFunctionParams) -> Planned<String> {
+        self.plain.human_display(call)
     }
 
     fn signature(&self) -> &Signature {

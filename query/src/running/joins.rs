@@ -16,12 +16,14 @@ use datafusion::common::{Result as Planned, internal_datafusion_err};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation, UnboundedMemoryPool};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SendableRecordBatchStream as Stream, TaskContext};
-use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
+use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec, PartitionMode};
 use datafusion::physical_plan::limit::LimitStream;
 use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, SpillMetrics};
 use datafusion::physical_plan::stream::{EmptyRecordBatchStream, RecordBatchStreamAdapter};
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties, SpillManager};
+use datafusion::physical_plan::{
+    ChildrenPropertiesMode, ExecutionPlan, ExecutionPlanProperties, ReplaceChildrenOptions, SpillManager,
+};
 use datafusion_distributed::NetworkBoundaryExt;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt, stream};
@@ -55,6 +57,11 @@ pub(super) fn may_outgrow_its_estimate(plan: &Arc<dyn ExecutionPlan>) -> bool {
 pub(crate) fn spilling(plan: Arc<dyn ExecutionPlan>) -> Planned<Arc<dyn ExecutionPlan>> {
     let wrap = |step: Arc<dyn ExecutionPlan>| match step.downcast_ref() {
         Some(join) if can_spill(join) => Ok(Transformed::yes(Around::plan(step, run))),
+        _ if let Some(join) = step.downcast_ref::<NestedLoopJoinExec>() => {
+            let sides = vec![join.left().clone(), super::pace::paced(join.right())];
+            step.replace_children(sides, ReplaceChildrenOptions::new(ChildrenPropertiesMode::Recompute))
+                .map(Transformed::yes)
+        }
         _ if step.is_network_boundary() => Ok(Transformed::new(step, false, TreeNodeRecursion::Jump)),
         _ => Ok(Transformed::no(step)),
     };

@@ -4,6 +4,7 @@
 
 mod around;
 mod joins;
+mod pace;
 mod revocable;
 mod share;
 

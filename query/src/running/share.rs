@@ -113,7 +113,10 @@ impl MemoryPool for Share {
             let room = if claim.budget.is_awaited() { self.floor } else { claim.bytes() + claim.budget.free() };
             own <= room.saturating_sub(wanted)
         };
-        if is_modest && claim.try_resize(self.floor.max(wanted)) {
+        // The last merge holds a batch of each partition, which exists already. By then the sorts can give nothing back.
+        let is_owed = consumer.name().starts_with("SortPreservingMerge") && own <= claim.budget.most();
+        if is_owed || (is_modest && claim.try_resize(self.floor.max(wanted))) {
+            claim.resize(self.floor.max(wanted));
             *used = wanted;
             return Ok(());
         }
