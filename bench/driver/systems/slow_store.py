@@ -55,3 +55,4 @@ def start(setup: Setup) -> Iterator[SlowStore]:
             store = SlowStore(setup, child, json.loads(_line(child)) | own | {"QUIRE_COORDINATORS": coordinator})
             store.delay(DELAY_MS)
             yield store
+            child.communicate()
