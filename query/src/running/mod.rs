@@ -21,6 +21,7 @@ use quire_store::Batches;
 
 use self::around::Around;
 pub(crate) use self::joins::spilling;
+pub(crate) use self::pace::in_turns;
 pub use self::revocable::Revocable;
 pub(crate) use self::share::{Share, admit, floor_bytes};
 use crate::errors::{Refused, refusal};

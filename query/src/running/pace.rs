@@ -1,7 +1,6 @@
-//! Lets a join with no `=` be stopped, and others run, while it finds no match.
+//! Lets a query be stopped, and others run, every few milliseconds.
 //!
-//! It compares each batch with all of its other side before it asks for the next, however long that takes. So it is given
-//! slices that it gets through in a moment.
+//! DataFusion yields after 128 batches, however long those take. Meanwhile its thread serves no peer and no read by key.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,12 +11,35 @@ use datafusion::execution::{SendableRecordBatchStream as Stream, TaskContext};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coop::CooperativeExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use futures::{TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
+use quire_store::Batches;
 
 use super::Around;
 
-const MOMENT: Duration = Duration::from_millis(10);
+const MOMENT: Duration = Duration::from_millis(2);
 
+/// When a stream last let others run.
+struct Turn(Instant);
+
+impl Turn {
+    async fn end_if_long(&mut self) {
+        if self.0.elapsed() >= MOMENT {
+            tokio::task::yield_now().await;
+            self.0 = Instant::now();
+        }
+    }
+}
+
+pub(crate) fn in_turns(batches: Batches) -> Batches {
+    let next = async |(mut batches, mut turn): (Batches, Turn)| {
+        turn.end_if_long().await;
+        Ok(batches.try_next().await?.map(|batch| (batch, (batches, turn))))
+    };
+    stream::try_unfold((batches, Turn(Instant::now())), next).boxed()
+}
+
+/// A join with no `=` compares each batch with all of its other side before it asks for the next. So it is given slices
+/// that it gets through in a moment.
 pub(super) fn paced(probes: &Arc<dyn ExecutionPlan>) -> Arc<dyn ExecutionPlan> {
     Around::plan(Arc::new(CooperativeExec::new(probes.clone())), run)
 }
@@ -27,19 +49,14 @@ struct Slices {
     rest: RecordBatch,
     rows: usize,
     given_at: Instant,
-    /// Since it last let others run.
-    busy: Duration,
+    turn: Turn,
 }
 
 impl Slices {
     async fn next(mut self) -> Planned<Option<(RecordBatch, Self)>> {
         let took = self.given_at.elapsed();
-        self.rows = if took < MOMENT { self.rows.saturating_mul(2) } else { self.rows.div_ceil(2) };
-        self.busy += took;
-        if self.busy >= MOMENT {
-            self.busy = Duration::ZERO;
-            tokio::task::yield_now().await;
-        }
+        self.rows = if took < 5 * MOMENT { self.rows.saturating_mul(2) } else { self.rows.div_ceil(2) };
+        self.turn.end_if_long().await;
         while self.rest.num_rows() == 0 {
             let Some(batch) = self.batches.try_next().await? else { return Ok(None) };
             self.rest = batch;
@@ -53,6 +70,6 @@ impl Slices {
 
 fn run(around: &Around, partition: usize, task: Arc<TaskContext>) -> Planned<Stream> {
     let (batches, rest) = (around.step.execute(partition, task)?, RecordBatch::new_empty(around.schema()));
-    let slices = Slices { batches, rest, rows: 1, given_at: Instant::now(), busy: Duration::ZERO };
+    let slices = Slices { batches, rest, rows: 1, given_at: Instant::now(), turn: Turn(Instant::now()) };
     Ok(Box::pin(RecordBatchStreamAdapter::new(around.schema(), stream::try_unfold(slices, Slices::next))))
 }

@@ -180,7 +180,7 @@ impl DataSource for Source {
             Some(veil) => veil.clone().over(batches),
             None => batches,
         };
-        let batches = batches.map(move |batch| {
+        let batches = crate::running::in_turns(batches).map(move |batch| {
             batch.and_then(|batch| ipc::batch(schema.clone(), batch.columns().to_vec(), batch.num_rows()))
         });
         Ok(Box::pin(cooperative(RecordBatchStreamAdapter::new(self.schema.clone(), batches.map_err(carried).boxed()))))
