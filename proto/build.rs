@@ -47,6 +47,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "reader",
         "cluster",
         "coordinator",
+        "backup",
         "raft",
         "writer",
         "indexer",

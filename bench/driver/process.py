@@ -21,7 +21,7 @@ Command = Sequence[str | Path]
 
 def environment(extra: Mapping[str, str]) -> dict[str, str]:
     """The caller's variables, less those that would reconfigure a system or point a client at another server."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("QUIRE_", "PG"))}
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("QUIRE_", "PG", "OTEL_"))}
     return {**kept, "NO_COLOR": "1", **extra}
 
 

@@ -1,15 +1,19 @@
 //! The `quire` program: its configuration, the wiring of a node's roles, and its client commands.
 
 pub mod arguments;
+mod backup;
 pub mod client;
 mod clock;
 pub mod cluster;
 pub mod demo;
+mod gauges;
 pub mod load;
+pub mod logs;
 pub mod mcp;
 pub mod node;
 pub mod parts;
 mod print;
+mod progress;
 pub mod serve;
 mod shell;
 pub mod sql;
@@ -27,6 +31,9 @@ pub fn run(command: Command) -> Result<()> {
             Command::Sql(arguments) => sql::run(arguments).await,
             Command::Load(arguments) => load::run(arguments).await,
             Command::Cluster(arguments) => cluster::run(arguments).await,
+            Command::Backup(arguments) => backup::back_up(arguments).await,
+            Command::Restore(arguments) => backup::restore(arguments).await,
+            Command::Check { place } => backup::check(&place).await,
             Command::Mcp(arguments) => mcp::run(arguments).await,
             Command::Demo => demo::run().await,
         }

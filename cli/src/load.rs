@@ -9,8 +9,7 @@ use arrow::datatypes::Int64Type;
 use arrow_flight::sql::{CommandStatementIngest, TableDefinitionOptions, TableExistsOption, TableNotExistOption};
 use bytesize::ByteSize;
 use futures::TryStreamExt;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use quire_connectors::{Load, Options, Progress, Target};
+use quire_connectors::{Load, Options, Target};
 use quire_doors::flight::{KEY_OPTION, UPSERT_OPTION};
 use quire_model::names::{printable, shown, suggestion};
 use quire_model::{Result, error, refuse};
@@ -20,21 +19,7 @@ use tokio::task::spawn_blocking;
 use crate::arguments;
 use crate::client::Client;
 use crate::print::counted;
-
-/// Drawn only if standard error is a terminal.
-struct Bar(ProgressBar);
-
-impl Progress for Bar {
-    fn start(&self, pass: &'static str, bytes: u64) {
-        self.0.reset();
-        self.0.set_length(bytes);
-        self.0.set_message(pass);
-    }
-
-    fn advance(&self, bytes: u64) {
-        self.0.inc(bytes);
-    }
-}
+use crate::progress::Bar;
 
 pub async fn run(arguments: arguments::Load) -> Result<()> {
     let mut client = Client::connect(&arguments.connect).await?;
@@ -46,10 +31,8 @@ pub async fn run(arguments: arguments::Load) -> Result<()> {
 async fn load(client: &mut Client, arguments: arguments::Load) -> Result<String> {
     let started = Instant::now();
     let (table, target, creates) = target(client, &arguments).await?;
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
-    let bar = ProgressBar::no_length()
-        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-        .with_finish(ProgressFinish::AndClear);
+    let progress = Arc::new(Bar::on_terminal());
+    let bar = progress.bar.clone();
     let arguments::Load {
         files,
         null,
@@ -63,8 +46,7 @@ async fn load(client: &mut Client, arguments: arguments::Load) -> Result<String>
         upsert,
         ..
     } = arguments;
-    let options =
-        Options { null, delimiter, encoding, date_format, decimal_mark, progress: Some(Arc::new(Bar(bar.clone()))) };
+    let options = Options { null, delimiter, encoding, date_format, decimal_mark, progress: Some(progress) };
     let names_files = source.is_none() && files.len() > 1;
     client.set("source", &source.unwrap_or_else(|| files[0].display().to_string())).await?;
     client.set("collector", "quire load").await?;

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use quire_coordinator::Coordinator;
+use quire_doors::http::Gauges;
 use quire_indexer::Indexer;
 use quire_model::sealing::Sealer;
 use quire_model::{Error, Result, error, refuse};
@@ -74,6 +75,18 @@ impl Node {
                 Err(cause)
             }
         }
+    }
+
+    pub fn gauges(&self, memory_limit: usize) -> Gauges {
+        let Self { reader, writer, coordinator, branches, .. } = self;
+        let (reader, writer, coordinator, branches) =
+            (reader.clone(), writer.clone(), coordinator.clone(), branches.clone());
+        Box::new(move |readings| {
+            crate::gauges::read(&branches, memory_limit, readings);
+            reader.iter().for_each(|reader| reader.read_gauges(readings));
+            writer.iter().for_each(|writer| writer.read_gauges(readings));
+            coordinator.iter().for_each(|coordinator| coordinator.read_gauges(readings));
+        })
     }
 
     fn lease(&self) -> &Lease {

@@ -13,7 +13,7 @@ use quire_model::{Clock, Result, SystemClock, error, password, refuse};
 use quire_proto::Role;
 use quire_reader::Issuer;
 use quire_store::disk::{Disk, LocalDisk, create_folder, sync_path};
-use quire_store::objects::{Objects, Store};
+use quire_store::objects::{ABANDONED_AFTER, Objects, Store};
 use quire_store::{Lease, cache};
 use quire_writer::Limits;
 use sysinfo::System;
@@ -73,7 +73,11 @@ pub struct Parts {
 impl Parts {
     /// The parts of a node with all roles and no peers. It locks the folder.
     pub fn in_folder(data: &Path, lease: Lease, given: &Resources) -> Result<Self> {
-        let shared = given.object_store.as_ref().map(|url| Store::at(url, 2 * lease.length())).transpose()?;
+        let shared = given
+            .object_store
+            .as_ref()
+            .map(|url| Store::at(url, 2 * lease.length())?.swept(ABANDONED_AFTER))
+            .transpose()?;
         Self::open(data, lease, shared, given).map_err(|cause| cause.within(data.display()))
     }
 

@@ -10,10 +10,12 @@ use quire_doors::{Port, Tls, http, postgres};
 use quire_model::{Error, Result, error};
 use quire_reader::Issuer;
 use quire_store::Lease;
+use quire_telemetry::Export;
 use tokio::net::{TcpSocket, lookup_host};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use tonic::transport::ClientTlsConfig;
 use tracing::field::display;
 
 use crate::arguments::{Role, Serve, TlsFiles};
@@ -68,7 +70,9 @@ async fn parts(arguments: &Serve, tls: &Option<Tls>) -> Result<Parts> {
     if let Some(secret) = arguments.cluster_secret.clone() {
         let port = Bound::to("peer-addr", &arguments.peer_addr).await?.listen(tls)?;
         let trusted = TlsFiles { tls_ca: arguments.tls.tls_ca.clone(), ..TlsFiles::default() };
-        parts.peering = Some(Peering { port, secret, tls: tls.as_ref().map(|_| tls_config(&trusted)).transpose()? });
+        let named = |config| arguments.peer_tls_name.iter().fold(config, ClientTlsConfig::domain_name);
+        let tls = tls.as_ref().map(|_| tls_config(&trusted).map(named)).transpose()?;
+        parts.peering = Some(Peering { port, secret, tls });
     }
     Ok(parts)
 }
@@ -80,7 +84,8 @@ pub async fn run(arguments: Serve) -> Result<()> {
     });
     let ca = arguments.tls.tls_ca.as_deref();
     let tls = arguments.tls.identity().map(|(certificate, key)| Tls::open(certificate, key, ca)).transpose()?;
-    let parts = parts(&arguments, &tls).await?;
+    let (export, parts) = (Export::start(arguments.name())?, parts(&arguments, &tls).await?);
+    let memory_limit = parts.memory_bytes;
     let mut bound = None;
     if arguments.roles.contains(&Role::Reader) {
         bound = Some((
@@ -107,6 +112,7 @@ pub async fn run(arguments: Serve) -> Result<()> {
         doors.spawn(postgres::serve(reader.clone(), pg, stop.clone()));
         http.reader.get_or_init(|| reader);
     }
+    http.gauges.get_or_init(|| node.gauges(memory_limit));
     serves.store(true, Ordering::Relaxed);
     tracing::info!(flight = flight_addr, pg = pg_addr, http = %http_addr, data = %arguments.data.display(), "ready");
     let outcome = tokio::select! {
@@ -120,5 +126,8 @@ pub async fn run(arguments: Serve) -> Result<()> {
         tracing::warn!("stopping with calls still under way");
     }
     node.stop(outcome.is_ok()).await;
+    if let Some(export) = export {
+        export.finish().await;
+    }
     outcome
 }

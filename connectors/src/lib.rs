@@ -25,6 +25,7 @@ pub use encoding_rs::Encoding;
 pub use load::Load;
 pub use mapping::{Mapped, Mapping};
 pub use numbers::DecimalMark;
+use quire_model::Progress;
 pub use source::GZIP_MAGIC;
 
 /// What the user has said about the files. Whatever is `None` is worked out from them.
@@ -37,12 +38,6 @@ pub struct Options {
     pub date_format: Option<DateFormat>,
     pub decimal_mark: Option<DecimalMark>,
     pub progress: Option<Arc<dyn Progress>>,
-}
-
-/// Hears how far a pass over the files has come, in their bytes on disk.
-pub trait Progress: Send + Sync {
-    fn start(&self, pass: &'static str, bytes: u64);
-    fn advance(&self, bytes: u64);
 }
 
 pub fn delimiter_named(text: &str) -> Result<u8, &'static str> {

@@ -9,7 +9,8 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 use quire_model::{Error, Result, error, refuse};
 
-use crate::{Options, Progress};
+use crate::Options;
+use quire_model::Progress;
 
 pub const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 

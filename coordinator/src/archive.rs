@@ -131,3 +131,8 @@ pub async fn latest(objects: &dyn Objects) -> Result<Option<State>> {
     let catalog = Some(replayed.catalog());
     Ok(Some(State::from_stored(CoordinatorState { catalog, history: replayed.history, ..outline })))
 }
+
+/// As [`latest`], for one who is no coordinator.
+pub async fn archived_state(objects: &dyn Objects) -> Result<Option<CoordinatorState>> {
+    Ok(latest(objects).await?.map(|state| state.stored()))
+}

@@ -7,8 +7,8 @@ use openraft::BasicNode;
 use quire_model::catalog::{ROOT, first_entries};
 use quire_model::{Code, Error, Result, error, password, refuse};
 use quire_proto::command::Kind;
-use quire_proto::{Cluster, Definition, Empty, Greeting};
-use quire_store::{claims, layout};
+use quire_proto::{Cluster, Definition, Empty, Entry, Greeting, entry};
+use quire_store::{backup, claims, layout};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::state::State;
@@ -77,8 +77,11 @@ impl Coordinator {
         let (context, objects) = (&self.context, self.context.objects.as_ref());
         let claim = if context.is_shared { claims::latest(objects).await? } else { None };
         let (group, is_shared) = (self.raft_id, context.is_shared);
+        let restored = backup::restored(objects).await?.map(State::from_stored);
+        // A restored cluster is a new one, so that no folder of the old one can join it. Its sessions are new too.
+        let generation = restored.as_ref().and_then(State::cluster).map_or(0, |old| old.generation + 1);
         let cluster = match claim.clone() {
-            None => Cluster { id: format!("{:032x}", rand::random::<u128>()), generation: 0, group, is_shared },
+            None => Cluster { id: format!("{:032x}", rand::random::<u128>()), generation, group, is_shared },
             Some(own) if self.group().voters.values().any(|voter| *voter == own.group) => own,
             Some(old) if context.recovers => Cluster { generation: old.generation + 1, group, ..old },
             Some(other) => return Err(taken(&other)),
@@ -87,17 +90,43 @@ impl Coordinator {
             claims::make(objects, &cluster).await?;
         }
         let mut recovered = None;
-        if cluster.generation > 0 {
+        if claim.is_some() && cluster.generation > 0 {
             tracing::info!(cluster = cluster.id, "recovering; any earlier coordinators have two leases to stop");
             sleep(2 * context.lease).await;
             recovered = archive::latest(objects).await?;
         }
-        let mut state = match recovered {
-            Some(state) => state,
-            None => self.first_state().await?,
+        let is_restored = restored.is_some();
+        let mut state = match (recovered, restored) {
+            (Some(state), _) => state,
+            (None, Some(state)) if !context.has_data => self.with_consumers_stopped(state),
+            (None, _) => self.first_state().await?,
         };
         state.placing.start_generation(cluster);
-        self.propose(Kind::Establish(state.stored())).await.map(drop)
+        self.propose(Kind::Establish(state.stored())).await?;
+        if is_restored {
+            self.archive.cover(&self.machine).await?;
+            objects.delete(&[backup::RESTORED.into()]).await?;
+            tracing::info!("started from a backup, with every consumer stopped");
+        }
+        Ok(())
+    }
+
+    /// Or else a restored copy would join the Kafka groups of a cluster that may still be running.
+    fn with_consumers_stopped(&self, mut state: State) -> State {
+        let stopped = |mut entry: Entry| match &mut entry.kind {
+            Some(entry::Kind::Consumer(consumer)) if !consumer.is_stopped => {
+                consumer.is_stopped = true;
+                Some(entry)
+            }
+            _ => None,
+        };
+        let put = Vec::from_iter(state.catalog().entries.into_iter().filter_map(stopped));
+        if !put.is_empty() {
+            let (based_on, principal, time) = (state.version(), ROOT.into(), self.context.clock.now().0);
+            let statement = "-- quire restore stops every consumer".into();
+            state.record(Definition { based_on, put, principal, statement, time, ..Definition::default() });
+        }
+        state
     }
 
     async fn first_state(&self) -> Result<State> {

@@ -32,6 +32,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use crate::archive::Archive;
+pub use crate::archive::archived_state;
 use crate::leases::Grants;
 use crate::log::Log;
 use crate::machine::Machine;

@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use quire_model::{Code, Error, Result};
 use quire_proto::command::Kind;
 use quire_proto::{
-    AnchorsReply, AuditAnchor, ChangeNodesRequest, Definition, Empty, Expulsion, HistoryReply, LeaveRequest, Placement,
-    Refusal, ReleaseRequest, RenewReply, RenewRequest, SurveyReply, TakeEpochRequest,
+    AnchorsReply, AuditAnchor, ChangeNodesRequest, CoordinatorState, Definition, Empty, Expulsion, HistoryReply,
+    LeaveRequest, Placement, Refusal, ReleaseRequest, RenewReply, RenewRequest, SurveyReply, TakeEpochRequest,
 };
 use tokio::time::timeout;
 
@@ -84,6 +84,11 @@ impl quire_proto::Coordinator for Coordinator {
         self.confirm().await?;
         let told = |made: &Definition| Definition { drop: Vec::new(), put: Vec::new(), ..made.clone() };
         Ok(HistoryReply { definitions: self.machine.read(|state| state.history.iter().map(told).collect()) })
+    }
+
+    async fn export(&self, _: Empty) -> Result<CoordinatorState, Refusal> {
+        self.confirm().await?;
+        Ok(self.machine.read(|state| state.stored()))
     }
 
     async fn anchor(&self, anchor: AuditAnchor) -> Result<Empty, Refusal> {

@@ -7,6 +7,7 @@ use openraft::{BasicNode, ChangeMembers, StoredMembership};
 use quire_model::{Result, error, refuse};
 use quire_proto::command::Kind;
 use quire_proto::{Group, Member, Role};
+use quire_telemetry::metrics::Readings;
 use tokio::time::timeout;
 
 use crate::Coordinator;
@@ -25,6 +26,27 @@ impl Coordinator {
         let name =
             |id| members.membership().get_node(&id).filter(|_| id != self.raft_id).map_or(node, |other| &other.addr);
         Group { leader: node.clone(), voters: members.voter_ids().map(|id| (name(id).clone(), id)).collect() }
+    }
+
+    pub fn read_gauges(&self, readings: &Readings) {
+        let raft = self.raft.metrics().borrow().clone();
+        readings.gauge("raft_leader", "Whether this coordinator leads.", raft.state.is_leader().into());
+        // A leader does not step down when it loses its quorum.
+        let is_heard =
+            raft.millis_since_quorum_ack.is_some_and(|millis| u128::from(millis) < self.context.lease.as_millis());
+        let has_leader = if raft.state.is_leader() { is_heard } else { raft.current_leader.is_some() };
+        readings.gauge("raft_has_leader", "Whether it knows of a leader that has a quorum.", has_leader.into());
+        readings.gauge("raft_term", "Rises with each election.", raft.current_term);
+        readings.gauge(
+            "raft_applied_index",
+            "The last entry that it has applied.",
+            raft.last_applied.map_or(0, |id| id.index),
+        );
+        readings.gauge(
+            "raft_voters",
+            "The coordinators that have a vote.",
+            raft.membership_config.voter_ids().count() as u64,
+        );
     }
 
     fn live_coordinators(&self) -> Vec<Member> {

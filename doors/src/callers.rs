@@ -14,6 +14,7 @@ use quire_model::names::quoted;
 use quire_model::{Error, Result, Table, error};
 use quire_reader::syntax::{Fill, Parsed, Statement};
 use quire_reader::{Connection, Origin, Outcome, Proof, Reader, Request, Rows};
+use quire_telemetry::Trace;
 
 use crate::port::Peer;
 
@@ -23,6 +24,8 @@ pub(crate) struct Visitor {
     pub connection: Connection,
     /// From the `x-quire-*` headers.
     pub settings: Vec<(String, String)>,
+    /// Its statements may run on other tasks than the call.
+    trace: Trace,
 }
 
 pub(crate) fn header(call: &Parts, name: HeaderName) -> Option<Cow<'_, str>> {
@@ -90,7 +93,7 @@ pub(crate) fn load_schema(table: Option<&Table>, names: &[String], undeclared: f
 impl Visitor {
     pub async fn admit(reader: Arc<Reader>, call: &Parts, door: &'static str) -> Result<Arc<Self>> {
         let connection = log_in(&reader, call, proof(call), door).await?;
-        Ok(Arc::new(Self { reader, connection, settings: settings(&call.headers)? }))
+        Ok(Arc::new(Self { reader, connection, settings: settings(&call.headers)?, trace: Trace::current() }))
     }
 
     /// Records a refusal that came before the statement could run.
@@ -110,7 +113,7 @@ impl Visitor {
     /// The request's own settings come after the call's.
     pub async fn execute(&self, request: Request) -> Result<Outcome> {
         let settings = self.settings.iter().cloned().chain(request.settings).collect();
-        self.reader.execute(&self.connection, Request { settings, ..request }).await
+        self.trace.over(Box::pin(self.reader.execute(&self.connection, Request { settings, ..request }))).await
     }
 
     /// Returns how many rows were written, and the commit.

@@ -8,10 +8,14 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::Router;
+use axum::extract::Request;
 use axum::http::Extensions;
+use axum::middleware::{Next, from_fn};
+use axum::response::Response;
 use futures::{Stream, StreamExt, stream};
 use quire_model::{Result, error};
 use quire_reader::Proof;
+use quire_telemetry::{TRACEPARENT, Trace};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf, Ready};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -71,9 +75,15 @@ impl Port {
         };
         let incoming = sockets(self.listener).map(secured).buffer_unordered(MAX_CONNECTIONS);
         let incoming = incoming.filter_map(async |socket| socket.map(io::Result::Ok));
+        let routes = if Trace::is_on() { routes.layer(from_fn(in_callers_trace)) } else { routes };
         let served = server.add_routes(routes.into()).serve_with_incoming_shutdown(incoming, stop.cancelled_owned());
         served.await.map_err(|cause| error!(Io, "a door has failed: {cause}"))
     }
+}
+
+async fn in_callers_trace(request: Request, next: Next) -> Response {
+    let traceparent = request.headers().get(TRACEPARENT).and_then(|value| value.to_str().ok());
+    Trace::continuing(traceparent.unwrap_or_default()).over(next.run(request)).await
 }
 
 impl Socket {

@@ -14,6 +14,7 @@ use quire_model::{Clock, Result};
 use quire_proto::Coordinator;
 use quire_store::audit::Audit;
 use quire_store::{Files, Lease, Sizes};
+use quire_telemetry::metrics::Readings;
 
 use crate::embed::Models;
 use crate::errors::Refused;
@@ -76,6 +77,7 @@ impl Engine {
             .with_physical_optimizer_rule(Arc::new(crate::plan::YieldingJoins))
             .build();
         datafusion_functions_json::register_all(&mut state).refused()?;
+        crate::running::trace_tasks();
         Ok(Self {
             planners: crate::plan::planners(&state),
             worker: spread::worker(&state, &cluster, &files),
@@ -87,6 +89,12 @@ impl Engine {
             governance,
             models: Models::default(),
         })
+    }
+
+    pub fn read_gauges(&self, readings: &Readings) {
+        let disk = &self.state.runtime_env().disk_manager;
+        readings.gauge("spill_bytes", "What queries have spilled to disk.", disk.used_disk_space());
+        readings.gauge("spill_limit_bytes", "The node's --spill-limit.", disk.max_temp_directory_size());
     }
 
     /// Takes bytes from the node's budget until the result is dropped, or refuses with `53200`.

@@ -11,6 +11,7 @@ use quire_proto::{Empty, HoldingsRequest, Member, Role, SyncRequest, TakeTurnReq
 use quire_query::Scope;
 use quire_query::define::{self, Proposal};
 use quire_query::syntax::{Definition, Streaming};
+use quire_telemetry::Trace;
 
 use crate::turn::HeldTurn;
 use crate::{Call, Reader, consumers, is_of_cluster};
@@ -135,7 +136,7 @@ impl Call<'_> {
         };
         self.trail.begin_effect()?;
         // On a task of its own, so that the turn lasts until the definition is made even if the caller leaves.
-        let made = tokio::spawn(async move {
+        let made = tokio::spawn(Trace::current().over(async move {
             let defining = coordinator.define(definition);
             let outcome = match &files {
                 Some(staging) => staging.offer(defining).await,
@@ -144,7 +145,7 @@ impl Call<'_> {
             let is_in_doubt = outcome.as_ref().is_err_and(|refusal| refusal.code == Code::OutcomeUnknown);
             turn.filter(|_| is_in_doubt).into_iter().for_each(HeldTurn::let_lapse);
             outcome
-        });
+        }));
         match made.await.map_err(std::io::Error::from)? {
             Err(lost) if lost.code == Code::Conflict => {
                 let latest = self.reader.coordinator.survey(Empty {}).await?.catalog_version;

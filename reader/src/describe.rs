@@ -45,6 +45,7 @@ impl Reader {
             Statement::Info(Subject::Consumers(..)) => Ok(quire_query::consumer_columns()),
             Statement::Info(_) => Ok(texts(&quire_query::INFO_COLUMNS)),
             Statement::Show(name) => call.show(name.as_deref()).map(|rows| rows.schema),
+            Statement::Backup => Ok(crate::backup::columns()),
             Statement::VerifyAudit => run::verified(0).map(|rows| rows.schema),
             _ => Ok(Arc::new(Schema::empty())),
         };

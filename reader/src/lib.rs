@@ -2,6 +2,7 @@
 //!
 //! Every door calls the one [`Reader::execute`], so whatever must hold for all statements is done behind that call.
 
+mod backup;
 mod commit;
 mod connection;
 mod consumers;
@@ -36,6 +37,8 @@ use quire_query::syntax::{Control, Parsed, Script, Statement, Wire};
 pub use quire_query::{Listed, Rows, Watched, syntax};
 use quire_store::audit::Audit;
 use quire_store::{Branches, Lease};
+use quire_telemetry::Trace;
+use quire_telemetry::metrics::Readings;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -205,6 +208,11 @@ impl Reader {
         let transaction = connection.state.lock().transaction.clone().filter(|_| !stands_alone);
         let fail = |_: &Error| transaction.iter().for_each(|transaction| transaction.fail());
         let mut call = self.call(connection, &statement, &settings, cancel.clone()).await.inspect_err(fail)?;
+        let trace = Trace::of_statement(&statement.text);
+        trace.tell("db.system.name", || "quire");
+        trace.tell("db.operation.name", || statement.verb.clone());
+        trace.tell("quire.door", || connection.door);
+        call.trail.facts.lock().trace = trace.clone();
         let (parsed, login, settings) = (statement.clone(), connection.identity.name.clone(), call.settings.clone());
         let (started_at, no_rows) = (self.engine.clock.now(), None.into());
         let listed =
@@ -227,7 +235,7 @@ impl Reader {
             }
         });
         let running = async {
-            let outcome = std::panic::AssertUnwindSafe(running).catch_unwind().await;
+            let outcome = std::panic::AssertUnwindSafe(trace.over(running)).catch_unwind().await;
             outcome.unwrap_or_else(|_| Err(interrupt::crashed()))
         };
         if only_plans && is_query {
@@ -241,7 +249,7 @@ impl Reader {
         if is_query && outcome.count.is_none() {
             call.trail.begin().inspect_err(fail)?;
             let identity = connection.identity.clone();
-            let batches = call.interrupt.clone().guard_rows(listed.with_rows(outcome.rows.batches));
+            let batches = call.interrupt.clone().guard_rows(listed.with_rows(trace.over_stream(outcome.rows.batches)));
             let batches = batches.then(move |batch| {
                 let (identity, lease) = (identity.clone(), lease.clone());
                 async move {
@@ -256,6 +264,13 @@ impl Reader {
             call.trail.end(None).inspect_err(fail)?;
         }
         Ok(outcome)
+    }
+
+    pub fn read_gauges(&self, readings: &Readings) {
+        let waiting = self.audit.waiting_bytes() as u64;
+        readings.gauge("audit_waiting_bytes", "Audit records that are not yet in the object store.", waiting);
+        self.read_consumers_gauges(readings);
+        self.engine.read_gauges(readings);
     }
 
     /// For a door that refuses a statement before it is run. Returns what the caller is to be told.
@@ -319,7 +334,7 @@ fn unless_unpinned(lease: &Lease, session: u64, refusal: Error) -> Error {
 fn is_of_cluster(parsed: &Parsed) -> bool {
     match &parsed.statement {
         Statement::Define(definition) => quire_query::define::is_of_cluster(definition),
-        other => matches!(other, Statement::ChangeNodes { .. }),
+        other => matches!(other, Statement::ChangeNodes { .. } | Statement::Backup),
     }
 }
 

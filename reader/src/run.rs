@@ -19,7 +19,7 @@ impl Call<'_> {
     /// The rarer statements are boxed, since every statement pays to move a future as large as its largest branch.
     pub(crate) async fn run(&self, rows: Option<Rows>) -> Result<Outcome> {
         match &self.parsed.statement {
-            Statement::Query(_) | Statement::Explain { .. } | Statement::Changes { .. } => {
+            Statement::Query(_) | Statement::Explain { .. } | Statement::Changes { .. } | Statement::Backup => {
                 return self.read(self.scope().await?).await;
             }
             Statement::Write(write) => return Box::pin(self.write(write)).await,
@@ -61,6 +61,7 @@ impl Call<'_> {
             Statement::Changes { table, after, through } => {
                 self.interrupt.guard(Box::pin(quire_query::changes(&scope, table, *after, *through))).await?
             }
+            Statement::Backup => self.backup(&scope)?,
             _ => Rows::none(),
         };
         if let Statement::Query(select) = &self.parsed.statement {

@@ -13,6 +13,7 @@ use quire_proto::{AuditOutcome, AuditRecord, AuditStart};
 use quire_query::Notes;
 use quire_store::Batches;
 use quire_store::audit::Audit;
+use quire_telemetry::{Trace, metrics};
 use tokio::time::Instant;
 
 use crate::{Connection, Reader};
@@ -25,6 +26,7 @@ pub(crate) struct Trail {
     audit: Arc<Audit>,
     number: u64,
     began: Instant,
+    door: &'static str,
     pub notes: Arc<Notes>,
     pub facts: Mutex<Facts>,
 }
@@ -36,6 +38,7 @@ pub(crate) struct Facts {
     pub catalog_version: u64,
     pub commit: Option<u64>,
     pub row_count: Option<u64>,
+    pub trace: Trace,
     /// What is recorded if the caller leaves now. `None` if there is nothing to record, or nothing more.
     if_dropped: Option<Code>,
 }
@@ -53,6 +56,7 @@ impl Reader {
         let Settings { location, act_as, purpose, .. } = settings;
         self.trail_from(
             catalog.version,
+            connection.door,
             AuditStart {
                 principal: Some(connection.identity.name.to_string()),
                 acting_as: act_as.clone(),
@@ -67,20 +71,22 @@ impl Reader {
         )
     }
 
-    pub(crate) fn login_trail(&self, principal: Option<String>, door: &str) -> Trail {
+    pub(crate) fn login_trail(&self, principal: Option<String>, door: &'static str) -> Trail {
         self.trail_from(
             self.catalog_version(),
+            door,
             AuditStart { principal, door: door.into(), time: self.engine.clock.now().0, ..AuditStart::default() },
         )
     }
 
-    fn trail_from(&self, catalog_version: u64, start: AuditStart) -> Trail {
+    fn trail_from(&self, catalog_version: u64, door: &'static str, start: AuditStart) -> Trail {
         let audit = self.audit.clone();
         let facts = Facts { start: Some(start), catalog_version, ..Facts::default() };
         Trail {
             number: audit.next_statement(),
             audit,
             began: Instant::now(),
+            door,
             notes: Arc::default(),
             facts: facts.into(),
         }
@@ -111,10 +117,13 @@ impl Trail {
     }
 
     pub fn end(&self, refusal: Option<Code>) -> Result<()> {
-        let mut facts = self.facts.lock();
-        let (sqlstate, micros) =
-            (refusal.map_or(SUCCESS, Code::sqlstate).into(), self.began.elapsed().as_micros() as u64);
-        let outcome = AuditOutcome { sqlstate, commit: facts.commit, row_count: facts.row_count, micros };
+        let (mut facts, took) = (self.facts.lock(), self.began.elapsed());
+        let (sqlstate, micros) = (refusal.map_or(SUCCESS, Code::sqlstate), took.as_micros() as u64);
+        metrics::request(self.door, took, refusal);
+        facts.trace.during(|| tracing::debug!(door = self.door, sqlstate, micros, "a statement has ended"));
+        facts.trace.end(refusal);
+        let outcome =
+            AuditOutcome { sqlstate: sqlstate.into(), commit: facts.commit, row_count: facts.row_count, micros };
         facts.if_dropped = None;
         self.record(&mut facts, Some(outcome))
     }

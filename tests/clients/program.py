@@ -40,7 +40,7 @@ class Program:
 
     @property
     def environment(self):
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith("QUIRE_")}
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("QUIRE_", "OTEL_"))}
         return {name: str(value) for name, value in (inherited | self.variables).items() if value is not None}
 
     def run(self, *arguments, stdin=""):

@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow as pa
 import pytest
 
+from certificates import issue
 from client import Client, refused
 from cluster import HOST, Cluster, address
 from endpoint import Endpoint
 from program import wait_for
-from test_tls import issue
 
 FILL = "DEFINE TABLE t (k int PRIMARY KEY); INSERT INTO t VALUES (1); FLUSH; INSERT INTO t VALUES (2)"
 

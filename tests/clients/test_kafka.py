@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 
 import pytest
 
+from certificates import issue
 from client import Client, header, refused
 from kafka import PARTITIONS, Front, Kafka
 from program import PATIENCE_SECONDS, wait_for
 from test_streams import info, running
-from test_tls import issue
 
 SALES = "DEFINE TABLE sales (id string PRIMARY KEY, total int)"
 INTO = "INTO sales IDENTITY ref MAP price AS total ON FAILURE"

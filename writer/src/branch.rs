@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::task::Poll;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use prost::Message as _;
@@ -13,6 +13,7 @@ use quire_model::{Code, CommitId, Epoch, Result, Timestamp, error, refuse};
 use quire_proto::{CommitReply, CommitRequest, EditRequest, File, Manifest, Placement, TakeEpochRequest};
 use quire_store::wal::Wal;
 use quire_store::{Pinned, check_rows, layout, manifest};
+use quire_telemetry::{Trace, metrics};
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
@@ -117,6 +118,10 @@ impl Branch {
         }))
     }
 
+    pub fn queued_bytes(&self) -> usize {
+        (self.queue_places - self.queue.available_permits()) * PLACE_BYTES
+    }
+
     fn place_in(&self, queue: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit> {
         let places = bytes.div_ceil(PLACE_BYTES).clamp(1, self.queue_places);
         let place = queue.clone().try_acquire_many_owned(places as u32);
@@ -135,12 +140,18 @@ impl Branch {
     pub async fn commit(self: Arc<Self>, request: CommitRequest) -> Result<CommitReply> {
         let (lease, branch) = (&self.context.lease, self.clone());
         lease.held_when(|view| view.catalog.version >= request.catalog_version).await?;
-        let Some(id) = request.id else { return self.commit_once(request).await };
-        let first = async move { branch.commit_once(request).await };
+        let (id, began, trace) = (request.id, Instant::now(), Trace::current().step("commit"));
+        let first = async move {
+            let outcome = branch.commit_once(request, trace.clone()).await;
+            metrics::commit(began.elapsed());
+            trace.end(outcome.as_ref().err().map(|refusal| refusal.code));
+            outcome
+        };
+        let Some(id) = id else { return first.await };
         self.repeats.outcome(id, || lease.view().roster.clone(), first)?.await
     }
 
-    async fn commit_once(&self, request: CommitRequest) -> Result<CommitReply> {
+    async fn commit_once(&self, request: CommitRequest, trace: Trace) -> Result<CommitReply> {
         if request.provenance.is_none() {
             refuse!(Protocol, "a commit needs its provenance");
         }
@@ -160,7 +171,8 @@ impl Branch {
         };
         let place = self.place_in(&self.queue, bytes)?;
         let (reply, replied) = oneshot::channel();
-        let _ = self.log.send(Message::Commit(Box::new(request), Waiter { reply, _held: (place, pass, pinned) }));
+        let _ =
+            self.log.send(Message::Commit(Box::new(request), Waiter { reply, trace, _held: (place, pass, pinned) }));
         // The log thread answers every commit that it has stamped.
         replied.await.unwrap_or_else(|_| Err(error!(Unavailable, "the writer has stopped")))
     }

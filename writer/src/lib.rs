@@ -29,6 +29,7 @@ use quire_proto::{
 };
 use quire_store::disk::Disk;
 use quire_store::{Files, Lease, Sizes, View};
+use quire_telemetry::metrics::Readings;
 use tokio::sync::SetOnce;
 use tokio_util::sync::CancellationToken;
 
@@ -170,6 +171,22 @@ impl Writer {
 
     fn all(&self) -> Vec<Arc<Tenure>> {
         self.tenures.lock().values().cloned().collect()
+    }
+
+    pub fn read_gauges(&self, readings: &Readings) {
+        let all = self.all();
+        let open = Vec::from_iter(all.iter().filter_map(|tenure| tenure.if_open()));
+        let states = [("open", open.len() as u64), ("closed", (all.len() - open.len()) as u64)];
+        readings.gauges("branches", "The branches that are this writer's.", "state", &states);
+        let most = |of: fn(&Branch) -> u64| open.iter().map(|branch| of(branch)).max().unwrap_or(0);
+        let (queued, room) = (most(|branch| branch.queued_bytes() as u64), self.context.limits.queue_bytes as u64);
+        readings.gauge("commit_queue_bytes", "The commits that wait in the fullest branch's queue.", queued);
+        readings.gauge("commit_queue_limit_bytes", "What one branch's queue holds.", room);
+        let lag = most(|branch| {
+            let (head, indexed) = branch.tail.lock().progress();
+            head.0.saturating_sub(indexed.0)
+        });
+        readings.gauge("indexer_lag_commits", "How far the indexer is behind, on the branch where that is most.", lag);
     }
 
     /// Flushes each branch, so that the next start has nothing to replay.

@@ -12,6 +12,7 @@ use prost::Message as _;
 use quire_model::{Code, CommitId, Error, Result, SystemField, TableId, Timestamp, VersionId, error, refuse};
 use quire_proto::{Commit, CommitReply, CommitRequest, Stamp};
 use quire_store::Pinned;
+use quire_telemetry::Trace;
 use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 
 use crate::Context;
@@ -56,6 +57,7 @@ pub fn is_write(commit: &Commit) -> bool {
 
 pub struct Waiter {
     pub reply: oneshot::Sender<Result<CommitReply>>,
+    pub trace: Trace,
     pub _held: (OwnedSemaphorePermit, Pass, Pinned),
 }
 
@@ -236,6 +238,7 @@ impl Log {
                 return Ok(());
             }
         }
+        self.frames.traces.extend(Some(&waiter.trace).filter(|trace| reply.is_ok() && trace.is_sampled()).cloned());
         self.hold(is_synchronous && reply.is_ok(), Answer::Commit(waiter, reply));
         Ok(())
     }

@@ -128,6 +128,10 @@ impl Tenure {
         false
     }
 
+    pub fn if_open(&self) -> Option<Arc<Branch>> {
+        self.open.borrow().clone()?.ok()
+    }
+
     pub async fn branch(&self) -> Result<Arc<Branch>> {
         if let Some(open) = self.open.borrow().as_ref() {
             return open.clone();

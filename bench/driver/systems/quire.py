@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import signal
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class Quire:
     data: Path
     name: str
     """Its peer address."""
+    http: str
+    start_seconds: float
 
     def sql(self, text: str) -> str:
         """The result as CSV."""
@@ -88,14 +91,16 @@ def start(
     memory_limit_bytes: int | None = None,
     variables: Mapping[str, str] | None = None,
     core: int | None = None,
+    data: Path | None = None,
 ) -> Iterator[Quire]:
     ports = dict(zip(("flight", "http", "pg", "peer"), process.free_ports(4), strict=True))
     own = {f"QUIRE_{door.upper()}_ADDR": f"127.0.0.1:{port}" for door, port in ports.items()}
     own |= {"QUIRE_ROOT_PASSWORD": secrets.token_hex(16), **(variables or {})}
     password = own["QUIRE_ROOT_PASSWORD"]
     with setup.folder("quire") as folder:
+        data, began = data or folder / "data", time.perf_counter()
         pinned = [] if core is None else ["taskset", "--cpu-list", str(core)]
-        command: list[str | Path] = [*pinned, setup.quire, "serve", "--data", folder / "data"]
+        command: list[str | Path] = [*pinned, setup.quire, "serve", "--data", data]
         if memory_limit_bytes is not None:
             command += ["--memory-limit", f"{memory_limit_bytes // 2**20}MiB"]
         with process.serve(command, folder / "log", signal.SIGTERM, own) as server:
@@ -106,8 +111,10 @@ def start(
                 server,
                 flight,
                 PostgreSQL(setup.cache / "postgresql/bin", wire),
-                folder / "data",
+                data,
                 own["QUIRE_PEER_ADDR"],
+                f"http://127.0.0.1:{ports['http']}",
+                time.perf_counter() - began,
             )
 
 

@@ -16,6 +16,7 @@ from driver.workloads import (
     large,
     lazy,
     load,
+    operations,
     pgbench,
     pgsearch,
     searches,
@@ -53,4 +54,5 @@ WORKLOADS: dict[str, Callable[[Setup, Report], None]] = {
     "tiers": tiers.run,
     "large": large.run_tpch,
     "spread": large.run_spread,
+    "operations": operations.run,
 }

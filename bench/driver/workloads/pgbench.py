@@ -34,9 +34,7 @@ def run(setup: Setup, report: Report) -> None:
     rows = int(ROWS_AT_SCALE_1 * setup.scale)
     with quire.start(setup) as node, postgresql.start(setup) as peer:
         for server in (node.wire, peer):
-            server.alone("CREATE TABLE accounts (id bigint PRIMARY KEY, amount bigint, filler text)")
-            server.alone(f"""INSERT INTO accounts SELECT value, value * 7919 % 1000003, repeat('x', 84)
-                FROM generate_series(1::bigint, {rows}) AS keys (value)""")
+            fill(server, rows)
         node.sql("FLUSH; WAIT FOR INDEXER")
         peer.alone("VACUUM (FREEZE, ANALYZE) accounts")
 
@@ -49,11 +47,17 @@ def run(setup: Setup, report: Report) -> None:
                 else:
                     report.rate(f"`pgbench`: {work}, {clients} clients", ours, "PostgreSQL", theirs, at_least=1)
 
-        compare(f"reads by key among {rows:,} rows", partial(_reads, rows))
+        compare(f"reads by key among {rows:,} rows", partial(reads, rows))
         compare("one-row `sync` inserts", _inserts)
 
 
-def _reads(rows: int, server: PostgreSQL, clients: int) -> float:
+def fill(server: PostgreSQL, rows: int) -> None:
+    server.alone("CREATE TABLE accounts (id bigint PRIMARY KEY, amount bigint, filler text)")
+    server.alone(f"""INSERT INTO accounts SELECT value, value * 7919 % 1000003, repeat('x', 84)
+        FROM generate_series(1::bigint, {rows}) AS keys (value)""")
+
+
+def reads(rows: int, server: PostgreSQL, clients: int) -> float:
     settle()
     server.pgbench(READ, clients, 1, rows=rows)
     return server.pgbench(READ, clients, SECONDS, rows=rows)[1]

@@ -11,6 +11,7 @@ use futures::future::{BoxFuture, Shared, join_all};
 use parking_lot::Mutex;
 use quire_model::{Result, error};
 use quire_proto::{BlocksWanted, File};
+use quire_telemetry::Trace;
 use tokio::sync::Semaphore;
 
 use crate::BLOCK_BYTES;
@@ -125,11 +126,11 @@ impl Blocks {
             drop(under_way);
             for (sender, run) in senders {
                 let run = UnderWay(self.clone(), shared.clone(), run);
-                tokio::spawn(async move {
+                tokio::spawn(Trace::current().over(async move {
                     let outcome = run.0.fetch(&run.1, &run.2, is_asked).await;
                     drop(run);
                     drop(sender.send(outcome.map(Arc::new)));
-                });
+                }));
             }
         }
         self.counts[0].add(found.len(), 0);

@@ -58,7 +58,7 @@ impl foyer::Code for Key {
     }
 }
 
-pub(crate) fn is_sound(file: &File, number: u32, block: &[u8]) -> bool {
+pub fn is_sound(file: &File, number: u32, block: &[u8]) -> bool {
     file.checksums.get(number as usize) == Some(&crc32fast::hash(block))
 }
 

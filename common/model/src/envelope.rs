@@ -12,6 +12,14 @@ pub const HEADER_BYTES: usize = 8;
 pub const HEAD_BYTES: usize = HEADER_BYTES + 4;
 pub const CHECKSUM_BYTES: usize = 4;
 
+/// For a thing of any kind and version.
+pub fn check_sum(sealed: &[u8], name: &str) -> Result<()> {
+    match sealed.split_last_chunk() {
+        Some((body, checksum)) if crc32fast::hash(body) == u32::from_le_bytes(*checksum) => Ok(()),
+        _ => refuse!(Damaged, "{name} is damaged: its checksum does not match"),
+    }
+}
+
 /// One kind of stored thing.
 #[derive(Debug, Clone, Copy)]
 pub struct Format {
@@ -57,13 +65,9 @@ impl Format {
 
     /// The payload. `name` is for the message if there is none to be had.
     pub fn open(self, sealed: &Bytes, name: &str) -> Result<Bytes> {
-        match sealed.split_last_chunk() {
-            Some((body, checksum)) if crc32fast::hash(body) == u32::from_le_bytes(*checksum) => {
-                self.check_header(body, name)?;
-                Ok(sealed.slice(HEADER_BYTES..body.len()))
-            }
-            _ => refuse!(Damaged, "{name} is damaged: its checksum does not match"),
-        }
+        check_sum(sealed, name)?;
+        let body = sealed.slice(..sealed.len() - CHECKSUM_BYTES);
+        self.check_header(&body, name).map(|()| body.slice(HEADER_BYTES..))
     }
 
     pub fn encode(self, message: &impl Message) -> Vec<u8> {

@@ -31,3 +31,9 @@ pub use system_field::SystemField;
 pub use table::{Field, Table};
 pub use time::{Clock, Moment, Period, SystemClock, Timestamp, Window};
 pub use types::Type;
+
+/// Hears how far a pass over some files has come, in their stored bytes.
+pub trait Progress: Send + Sync {
+    fn start(&self, pass: &'static str, bytes: u64);
+    fn advance(&self, bytes: u64);
+}

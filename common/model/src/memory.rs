@@ -73,8 +73,19 @@ impl Budget {
         self.most().min(self.bytes.saturating_sub(small)).saturating_sub(large)
     }
 
+    /// What is claimed, and of how much.
+    pub fn used(&self) -> (usize, usize) {
+        let Taken { small, large } = *self.taken.lock();
+        (small.saturating_add(large), self.bytes)
+    }
+
+    /// How many are in line.
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(Ordering::Relaxed)
+    }
+
     pub fn is_awaited(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) > 0
+        self.waiting() > 0
     }
 
     /// Of nothing yet.

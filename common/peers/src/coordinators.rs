@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use quire_model::{Code, Error, Result, error};
 use quire_proto::{
-    AnchorsReply, AuditAnchor, ChangeNodesRequest, Coordinator, Definition, Empty, HistoryReply, LeaveRequest,
-    Placement, Refusal, ReleaseRequest, RenewReply, RenewRequest, SurveyReply, TakeEpochRequest,
+    AnchorsReply, AuditAnchor, ChangeNodesRequest, Coordinator, CoordinatorState, Definition, Empty, HistoryReply,
+    LeaveRequest, Placement, Refusal, ReleaseRequest, RenewReply, RenewRequest, SurveyReply, TakeEpochRequest,
 };
 use quire_store::View;
 use tokio::time::timeout;
@@ -133,6 +133,10 @@ impl Coordinator for Peers {
 
     async fn history(&self, request: Empty) -> Result<HistoryReply, Refusal> {
         self.at_leader(Effect::Harmless, |to| async move { to.history(request).await }).await
+    }
+
+    async fn export(&self, request: Empty) -> Result<CoordinatorState, Refusal> {
+        self.at_leader(Effect::Harmless, |to| async move { to.export(request).await }).await
     }
 
     async fn anchor(&self, request: AuditAnchor) -> Result<Empty, Refusal> {

@@ -13,12 +13,13 @@ use quire_model::{Result, refuse};
 use quire_proto::{
     Refusal, serve_coordinator, serve_indexer, serve_node, serve_reader, serve_voter, serve_writer, unknown,
 };
+use quire_telemetry::Trace;
 use subtle::ConstantTimeEq;
 use tonic::server::{Grpc, StreamingService, UnaryService};
 use tonic::transport::Server;
 use tonic::{Status, Streaming};
 
-use crate::wire::{CLUSTER, Raw, TOKEN, WINDOW_BYTES, status};
+use crate::wire::{CLUSTER, Raw, TOKEN, VERSION, WINDOW_BYTES, status};
 use crate::{Peers, Wire, exchange};
 
 impl Peers {
@@ -44,7 +45,11 @@ impl Peers {
         Some((server, Router::new().fallback(answer)))
     }
 
-    async fn answer(&self, path: &str, request: Bytes) -> Result<Bytes, Refusal> {
+    async fn answer(&self, path: &str, request: Bytes, caller: Trace) -> Result<Bytes, Refusal> {
+        caller.step(path.trim_start_matches('/')).over(self.pass_on(path, request)).await
+    }
+
+    async fn pass_on(&self, path: &str, request: Bytes) -> Result<Bytes, Refusal> {
         let own = &self.own;
         match service(path) {
             "Coordinator" => serve_coordinator(own.coordinator.get()?.as_ref(), path, request).await,
@@ -66,6 +71,13 @@ fn admit(wire: &Wire, path: &str, headers: &HeaderMap) -> Result<()> {
     if !headers.get(TOKEN).is_some_and(|token| token.as_bytes().ct_eq(wire.token.as_bytes()).into()) {
         refuse!(WrongLogin, "the peer has another --cluster-secret");
     }
+    let (its, own) = (headers.get(VERSION.0).and_then(|its| its.to_str().ok()?.parse::<u32>().ok()), VERSION.1);
+    if let Some(its) = its.filter(|its| *its > own) {
+        refuse!(
+            NotSupported,
+            "the caller speaks version {its} of the peer protocol, and this node {own}; upgrade all nodes together"
+        );
+    }
     // A renewal has a better reason to give, and Raft has its own ids.
     let is_checked = !path.ends_with("/Renew") && service(path) != "Voter";
     if is_checked && headers.get(CLUSTER).zip(wire.cluster()).is_some_and(|(its, own)| its.as_bytes() != own.as_bytes())
@@ -83,7 +95,10 @@ impl UnaryService<Bytes> for Call {
 
     fn call(&mut self, request: tonic::Request<Bytes>) -> Self::Future {
         let (peers, path) = (self.0.clone(), std::mem::take(&mut self.1));
-        async move { peers.answer(&path, request.into_inner()).await.map(tonic::Response::new).map_err(status) }.boxed()
+        async move {
+            peers.answer(&path, request.into_inner(), Trace::current()).await.map(tonic::Response::new).map_err(status)
+        }
+        .boxed()
     }
 }
 
@@ -96,12 +111,12 @@ impl StreamingService<Bytes> for Calls {
 
     fn call(&mut self, request: tonic::Request<Streaming<Bytes>>) -> Self::Future {
         let (peers, wire, headers) = (self.0.clone(), self.1.clone(), request.metadata().clone().into_headers());
-        let answer = move |path: String, body| {
+        let answer = move |path: String, body, caller| {
             // This node may have joined its cluster since the stream began.
             let (peers, admitted) = (peers.clone(), admit(&wire, &path, &headers));
             async move {
                 admitted?;
-                peers.answer(&path, body).await
+                peers.answer(&path, body, caller).await
             }
         };
         ready(Ok(tonic::Response::new(exchange::serve(request.into_inner(), answer))))

@@ -11,6 +11,7 @@ use futures::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use prost::Message;
 use quire_proto::Refusal;
+use quire_telemetry::Trace;
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
@@ -33,6 +34,8 @@ struct Letter {
     body: Bytes,
     #[prost(message, optional, tag = 4)]
     refusal: Option<Refusal>,
+    #[prost(string, tag = 5)]
+    traceparent: String,
 }
 
 #[derive(Default)]
@@ -86,7 +89,8 @@ impl Exchange {
             waiting.by_number.insert(number, caller);
             number
         };
-        place.send(Letter { number, path: path.into(), body, refusal: None }.encode_to_vec().into());
+        let traceparent = Trace::current().traceparent().unwrap_or_default();
+        place.send(Letter { number, path: path.into(), body, refusal: None, traceparent }.encode_to_vec().into());
         let Letter { body, refusal, .. } = answer.await.map_err(|_| Broken::AfterSending)?;
         Ok(refusal.map_or(Ok(body), Err))
     }
@@ -96,18 +100,19 @@ impl Exchange {
 /// the holder of a turn behind those who wait for it.
 pub(crate) fn serve<Answer>(
     calls: impl Stream<Item = Result<Bytes, Status>> + Send + 'static,
-    answer: impl Fn(String, Bytes) -> Answer + Send + 'static,
+    answer: impl Fn(String, Bytes, Trace) -> Answer + Send + 'static,
 ) -> BoxStream<'static, Result<Bytes, Status>>
 where
     Answer: Future<Output = Result<Bytes, Refusal>> + Send + 'static,
 {
     let start = move |call: Bytes| {
-        let started = Letter::decode(call).map(|call| (call.number, answer(call.path, call.body)));
+        let started = Letter::decode(call)
+            .map(|call| (call.number, answer(call.path, call.body, Trace::continuing(&call.traceparent))));
         async move {
             let (number, outcome) = started.map_err(|cause| Status::invalid_argument(cause.to_string()))?;
             let (body, refusal) =
                 outcome.await.map_or_else(|refusal| (Bytes::new(), Some(refusal)), |body| (body, None));
-            Ok(Letter { number, path: String::new(), body, refusal }.encode_to_vec().into())
+            Ok(Letter { number, body, refusal, ..Letter::default() }.encode_to_vec().into())
         }
     };
     calls.map_ok(start).try_buffer_unordered(usize::MAX).boxed()
@@ -122,7 +127,7 @@ mod tests {
     #[tokio::test]
     async fn a_call_holds_up_no_other_and_is_in_doubt_only_if_it_was_sent() {
         let (exchange, calls) = Exchange::new();
-        let answers = serve(calls.map(Ok), async |path, body| match path.as_str() {
+        let answers = serve(calls.map(Ok), async |path, body, _| match path.as_str() {
             "echo" => Ok(body),
             "refuse" => Err(quire_proto::unknown(&path)),
             _ => pending().await,

@@ -16,6 +16,7 @@ use prost::Message;
 use quire_model::{Code, Error, Result, error};
 use quire_proto::{Refusal, Remote, Transport};
 use quire_store::Lease;
+use quire_telemetry::{TRACEPARENT, Trace};
 use tokio::sync::OnceCell;
 use tonic::body::Body;
 use tonic::client::Grpc;
@@ -30,6 +31,8 @@ use crate::exchange::{self, Broken, Exchange};
 
 pub(crate) const TOKEN: &str = "x-quire-peer";
 pub(crate) const CLUSTER: &str = "x-quire-cluster";
+/// It rises when a node of the version before could no longer work with this one.
+pub(crate) const VERSION: (&str, u32) = ("x-quire-peer-version", 1);
 pub(crate) const WINDOW_BYTES: u32 = 8 << 20;
 
 /// All who wait for a connection share its one attempt.
@@ -88,6 +91,9 @@ impl Wire {
         let mut credentials = tonic::metadata::MetadataMap::new();
         credentials.insert(TOKEN, self.token.clone());
         self.cluster().map(|cluster| credentials.insert(CLUSTER, cluster));
+        credentials.insert(VERSION.0, VERSION.1.into());
+        let traceparent = Trace::current().traceparent().and_then(|text| text.parse().ok());
+        traceparent.map(|traceparent| credentials.insert(TRACEPARENT, traceparent));
         credentials.into_headers()
     }
 

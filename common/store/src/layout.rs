@@ -6,7 +6,11 @@ use quire_proto::{File, Manifest, Segment, segment};
 pub const BRANCHES: &str = "branches";
 
 pub fn new_path(branch: BranchId, epoch: Epoch, kind: &str) -> String {
-    format!("{BRANCHES}/{branch}/{epoch}-{:032x}.{kind}", rand::random::<u128>())
+    path(branch, epoch, rand::random(), kind)
+}
+
+pub(crate) fn path(branch: BranchId, epoch: Epoch, number: u128, kind: &str) -> String {
+    format!("{BRANCHES}/{branch}/{epoch}-{number:032x}.{kind}")
 }
 
 /// Who wrote the object, if the path is one of ours.

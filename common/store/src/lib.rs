@@ -1,10 +1,11 @@
 //! What is stored and how it is read: the WAL, segments, closures and manifests, and snapshots over them.
 //!
-//! Outside this crate, rows can be reached only through [`Allowed`].
+//! Outside this crate, rows can be reached only through [`Allowed`], and whole files only through root's [`backup`].
 
 mod allowed;
 pub mod answers;
 pub mod audit;
+pub mod backup;
 pub mod bitmaps;
 mod branches;
 mod changes;

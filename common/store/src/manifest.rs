@@ -8,7 +8,7 @@ use quire_proto::{Edit, File, Manifest, Segment};
 use crate::layout::path_of;
 use crate::{Files, Staging};
 
-const FORMAT: Format = Format { magic: *b"QMAN", version: 1 };
+pub(crate) const FORMAT: Format = Format { magic: *b"QMAN", version: 1 };
 
 pub async fn read(files: &Files, file: &File) -> Result<Manifest> {
     FORMAT.decode(&files.read_whole(file).await?, &file.path)

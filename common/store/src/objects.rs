@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -16,6 +16,7 @@ use object_store::prefix::PrefixStore;
 use object_store::{BackoffConfig, ObjectStore, ObjectStoreExt, PutMode, RetryConfig};
 use quire_model::threads::blocking;
 use quire_model::{Code, Error, Result, error};
+use quire_telemetry::{Trace, metrics};
 use url::Url;
 
 use crate::disk::{create_folder, sync_path};
@@ -24,7 +25,7 @@ use crate::disk::{create_folder, sync_path};
 const BYTES_A_SECOND: u64 = 1 << 20;
 const RETRIES: usize = 6;
 /// In a shared folder, a file that has been unfinished for this long has lost its writer.
-const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
+pub const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
 pub struct Listed {
     pub path: String,
@@ -55,31 +56,36 @@ pub struct Store {
 }
 
 impl Store {
-    /// In a folder that no other process uses.
+    /// In a node's own folder, which no other process uses.
     pub fn in_folder(root: &Path) -> Result<Self> {
-        Self::of_folder(root, Duration::ZERO)
+        Self::of_folder(root)?.swept(Duration::ZERO)
     }
 
-    fn of_folder(root: &Path, abandoned_after: Duration) -> Result<Self> {
-        create_folder(root)?;
-        match remove_unfinished(root, abandoned_after) {
-            // Another node has deleted something meanwhile.
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {}
-            removed => removed?,
+    /// Deletes what crashes have left unfinished in a folder. Only for one that is known to be Quire's.
+    pub fn swept(self, abandoned_after: Duration) -> Result<Self> {
+        match self.root.iter().try_for_each(|root| remove_unfinished(root, abandoned_after)) {
+            // Another node may delete something meanwhile.
+            Err(cause) if cause.kind() != io::ErrorKind::NotFound => Err(cause.into()),
+            _ => Ok(self),
         }
+    }
+
+    pub fn of_folder(root: &Path) -> Result<Self> {
+        create_folder(root)?;
         let store = LocalFileSystem::new_with_prefix(root).map_err(|cause| error!(Io, "{cause}"))?;
         Ok(Self { store: Arc::new(store), root: Some(root.to_owned()), patience: Duration::MAX })
     }
 
     /// A bucket takes its keys and its endpoint from the usual `AWS_*` or `GOOGLE_*` variables.
     pub fn at(url: &Url, patience: Duration) -> Result<Self> {
-        let unusable = |cause: &dyn std::fmt::Display| error!(BadParameter, "--object-store cannot be used: {cause}");
+        let unusable =
+            |cause: &dyn std::fmt::Display| error!(BadParameter, "the object store's URL cannot be used: {cause}");
         let backoff = BackoffConfig { init_backoff: patience / 200, max_backoff: patience / 10, base: 2.0 };
         let retry = RetryConfig { backoff, max_retries: RETRIES, retry_timeout: patience };
         let bucket: Result<Arc<dyn ObjectStore>, _> = match url.scheme() {
             "file" => {
                 let root = url.to_file_path().map_err(|()| unusable(&"a folder is written file:///absolute/path"))?;
-                return Self::of_folder(&root, ABANDONED_AFTER);
+                return Self::of_folder(&root);
             }
             "s3" => {
                 let builder = AmazonS3Builder::from_env().with_url(url.as_str()).with_retry(retry);
@@ -128,7 +134,7 @@ impl Store {
         written.map(drop).ok_or_else(|| error!(Io, "the object store's bucket or folder does not exist"))
     }
 
-    /// `object_store` syncs neither a file, nor the folders that it made for it.
+    /// A file that another process may have made, with its name and the folders above it.
     async fn sync(&self, path: &str) -> Result<()> {
         let Some(root) = self.root.clone() else { return Ok(()) };
         let file = root.join(path);
@@ -137,30 +143,38 @@ impl Store {
     }
 
     /// A file gets its name only once it is synced, so that a loss of power leaves none torn.
-    async fn write_new(&self, path: &str, contents: Bytes) -> Result<()> {
-        let Some(root) = &self.root else { return self.write(path, contents, PutMode::Create).await };
+    async fn write_whole(&self, path: &str, contents: Bytes, mode: PutMode) -> Result<()> {
+        let Some(root) = &self.root else { return self.write(path, contents, mode).await };
         let (file, unfinished) = (root.join(path), root.join(format!("{path}#{}", rand::random::<u64>())));
         blocking(move || {
             file.parent().into_iter().try_for_each(std::fs::create_dir_all)?;
             let written = std::fs::write(&unfinished, contents).and_then(|()| sync_path(&unfinished));
-            let named = written.and_then(|()| std::fs::hard_link(&unfinished, file));
+            let named = written.and_then(|()| match mode {
+                PutMode::Create => std::fs::hard_link(&unfinished, file),
+                _ => std::fs::rename(&unfinished, file),
+            });
             let _ = std::fs::remove_file(unfinished);
             named.map_err(|cause| match cause.kind() {
                 io::ErrorKind::AlreadyExists => error!(Exists, "{cause}"),
-                _ => cause.into(),
+                _ => Error::from(cause),
             })
         })
         .await
+        .map_err(|cause| cause.within(path))
     }
 }
 
-/// `object_store` writes to `name#n` and renames it, and neither lists nor deletes what a crash leaves of that.
+/// A file is written as `name#n`, which `object_store` does not list.
 fn remove_unfinished(folder: &Path, abandoned_after: Duration) -> io::Result<()> {
     for entry in std::fs::read_dir(folder)? {
         let entry = entry?;
         if entry.file_type()?.is_dir() {
             remove_unfinished(&entry.path(), abandoned_after)?;
-        } else if entry.file_name().to_string_lossy().contains('#')
+        } else if entry
+            .file_name()
+            .to_string_lossy()
+            .rsplit_once('#')
+            .is_some_and(|(_, end)| end.parse::<u64>().is_ok())
             && entry.metadata()?.modified()?.elapsed().unwrap_or_default() >= abandoned_after
         {
             std::fs::remove_file(entry.path())?;
@@ -169,64 +183,95 @@ fn remove_unfinished(folder: &Path, abandoned_after: Duration) -> io::Result<()>
     Ok(())
 }
 
+/// Counts a call, and adds it to the trace.
+async fn observed<T>(operation: &'static str, call: impl Future<Output = Result<T>>) -> Result<T> {
+    let (began, trace) = (Instant::now(), Trace::current().step("store"));
+    trace.tell("quire.store.operation", || operation);
+    let outcome = call.await;
+    metrics::store_call(operation, began.elapsed(), outcome.is_err());
+    trace.end(outcome.as_ref().err().map(|cause| cause.code));
+    outcome
+}
+
 #[async_trait]
 impl Objects for Store {
     async fn put(&self, path: &str, contents: Bytes) -> Result<()> {
-        self.write(path, contents, PutMode::Overwrite).await?;
-        self.sync(path).await
+        let call = async {
+            self.write_whole(path, contents, PutMode::Overwrite).await?;
+            self.sync(path).await
+        };
+        observed("put", call).await
     }
 
     /// A conflict is settled by reading: it may be with this call's own first try, or with a PUT that came to nothing.
     async fn create(&self, path: &str, contents: Bytes) -> Result<Bytes> {
-        for _ in 0..RETRIES {
-            let held = match self.write_new(path, contents.clone()).await {
-                Ok(()) => Some(contents.clone()),
-                Err(cause) if cause.code == Code::Exists => self.find(path).await?,
-                Err(cause) => return Err(cause),
-            };
-            if let Some(held) = held {
-                return self.sync(path).await.map(|()| held);
+        let call = async {
+            for _ in 0..RETRIES {
+                let held = match self.write_whole(path, contents.clone(), PutMode::Create).await {
+                    Ok(()) => Some(contents.clone()),
+                    Err(cause) if cause.code == Code::Exists => self.find(path).await?,
+                    Err(cause) => return Err(cause),
+                };
+                if let Some(held) = held {
+                    return self.sync(path).await.map(|()| held);
+                }
             }
-        }
-        Err(error!(Unavailable, "the object store says that {path} exists, and does not have it"))
+            Err(error!(Unavailable, "the object store says that {path} exists, and does not have it"))
+        };
+        observed("create", call).await
     }
 
     async fn get(&self, path: &str, range: Range<u64>) -> Result<Bytes> {
-        let (location, wanted) = (path.into(), range.end - range.start);
-        let is_short = async || {
-            let found = self.call(path, 0, self.store.head(&location)).await;
-            found.is_ok_and(|found| found.is_some_and(|found| found.size < range.end))
+        let call = async {
+            let (location, wanted) = (path.into(), range.end - range.start);
+            let is_short = async || {
+                let found = self.call(path, 0, self.store.head(&location)).await;
+                found.is_ok_and(|found| found.is_some_and(|found| found.size < range.end))
+            };
+            match self.call(path, wanted, self.store.get_range(&location, range.clone())).await {
+                Ok(Some(bytes)) if bytes.len() as u64 == wanted => Ok(bytes),
+                Ok(None) => Err(error!(Damaged, "{path} is missing from the object store")),
+                Err(cause) if !is_short().await => Err(cause),
+                _ => Err(error!(Damaged, "{path} is damaged: it is cut short")),
+            }
         };
-        match self.call(path, wanted, self.store.get_range(&location, range.clone())).await {
-            Ok(Some(bytes)) if bytes.len() as u64 == wanted => Ok(bytes),
-            Ok(None) => Err(error!(Damaged, "{path} is missing from the object store")),
-            Err(cause) if !is_short().await => Err(cause),
-            _ => Err(error!(Damaged, "{path} is damaged: it is cut short")),
-        }
+        observed("get", call).await
     }
 
     async fn find(&self, path: &str) -> Result<Option<Bytes>> {
-        let Some(found) = self.call(path, 0, self.store.get(&path.into())).await? else { return Ok(None) };
-        self.call(path, found.meta.size, found.bytes()).await
+        let call = async {
+            let Some(found) = self.call(path, 0, self.store.get(&path.into())).await? else { return Ok(None) };
+            self.call(path, found.meta.size, found.bytes()).await
+        };
+        observed("find", call).await
     }
 
     async fn delete(&self, paths: &[String]) -> Result<()> {
-        let locations = Vec::from_iter(paths.iter().map(|path| Ok(path.as_str().into())));
-        let mut deleted = self.store.delete_stream(stream::iter(locations).boxed());
-        for path in paths {
-            self.call(path, 0, deleted.try_next()).await?;
+        if paths.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let call = async {
+            let locations = Vec::from_iter(paths.iter().map(|path| Ok(path.as_str().into())));
+            let mut deleted = self.store.delete_stream(stream::iter(locations).boxed());
+            for path in paths {
+                self.call(path, 0, deleted.try_next()).await?;
+            }
+            Ok(())
+        };
+        observed("delete", call).await
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
-        let (mut objects, mut listed) = (self.store.list(Some(&folder.into())), Vec::new());
-        loop {
-            match self.call(folder, 0, objects.try_next()).await? {
-                Some(Some(object)) => listed.push(Listed { path: object.location.to_string(), bytes: object.size }),
-                Some(None) => return Ok(listed),
-                None => return Err(error!(Io, "the object store's bucket does not exist")),
+        let call = async {
+            let (mut objects, mut listed) = (self.store.list(Some(&folder.into())), Vec::new());
+            loop {
+                match self.call(folder, 0, objects.try_next()).await? {
+                    Some(Some(object)) => listed.push(Listed { path: object.location.to_string(), bytes: object.size }),
+                    Some(None) => return Ok(listed),
+                    None => return Err(error!(Io, "the object store's bucket does not exist")),
+                }
             }
-        }
+        };
+        observed("list", call).await
     }
 }

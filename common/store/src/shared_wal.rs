@@ -63,17 +63,12 @@ pub async fn seal(
     from: Place,
     local_copy: impl Fn(u64) -> Option<Bytes> + Sync,
 ) -> Result<Vec<Bytes>> {
-    let listed = objects.list(&format!("{FOLDER}/{}/{}", from.branch, from.epoch)).await?;
-    let frames = BTreeSet::from_iter(listed.iter().filter_map(Place::of_frame).map(|place| place.number));
+    let (frames, _) = numbers(objects, from).await?;
     let (mut end, seal) = (from, Bytes::from(SEAL.seal(&[])));
     // The earlier writer may still be adding frames, but only until it finds that its lease has lapsed.
     loop {
         if !frames.contains(&end.number) {
-            if frames.last().is_some_and(|last| *last >= end.number + MAX_IN_FLIGHT as u64)
-                && objects.find(&end.path()).await?.is_none_or(|found| found == seal)
-            {
-                refuse!(Damaged, "{} is missing from the object store, and is not the last frame", end.path());
-            }
+            check_may_end(objects, &frames, end).await?;
             if objects.create(&end.path(), seal.clone()).await? == seal {
                 break;
             }
@@ -88,6 +83,36 @@ pub async fn seal(
         }
     };
     stream::iter(from.number..end.number).map(read).buffered(READS_AT_ONCE).try_collect().await
+}
+
+/// The payloads of an epoch's frames from this one on, as far as they have come.
+pub(crate) async fn frames(objects: &dyn Objects, from: Place) -> Result<Vec<Bytes>> {
+    let (frames, seal) = numbers(objects, from).await?;
+    let end = (from.number..).find(|number| !frames.contains(number)).unwrap_or(from.number);
+    if seal.is_some_and(|seal| seal > end) {
+        refuse!(Damaged, "{} is missing from the object store", Place { number: end, ..from }.path());
+    }
+    check_may_end(objects, &frames, Place { number: end, ..from }).await?;
+    let read = |number| read(objects, Place { number, ..from });
+    stream::iter(from.number..end).map(read).buffered(READS_AT_ONCE).try_collect().await
+}
+
+/// Of an epoch's frames, and of its seal.
+async fn numbers(objects: &dyn Objects, within: Place) -> Result<(BTreeSet<u64>, Option<u64>)> {
+    let listed = objects.list(&format!("{FOLDER}/{}/{}", within.branch, within.epoch)).await?;
+    let seals = listed.iter().filter(|object| object.bytes == SEAL_BYTES);
+    let seal = seals.filter_map(|object| object.path.rsplit_once('/')?.1.parse().ok()).min();
+    Ok((listed.iter().filter_map(Place::of_frame).map(|place| place.number).collect(), seal))
+}
+
+/// A frame that was not listed is lost if one that had to wait for it was.
+async fn check_may_end(objects: &dyn Objects, listed: &BTreeSet<u64>, end: Place) -> Result<()> {
+    if listed.last().is_some_and(|last| *last >= end.number + MAX_IN_FLIGHT as u64)
+        && objects.find(&end.path()).await?.is_none_or(|found| found == SEAL.seal(&[]))
+    {
+        refuse!(Damaged, "{} is missing from the object store, and is not the last frame", end.path());
+    }
+    Ok(())
 }
 
 async fn read(objects: &dyn Objects, place: Place) -> Result<Bytes> {

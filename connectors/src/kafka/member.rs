@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -78,8 +79,15 @@ pub struct Member {
     pub event_bytes: usize,
     /// By partition, the next offset as Quire has stored it.
     pub durable: Arc<Mutex<BTreeMap<i32, i64>>>,
+    pub health: Arc<Health>,
+}
+
+#[derive(Default)]
+pub struct Health {
     /// What keeps the member from reading, for as long as something does.
-    pub trouble: Arc<Mutex<Option<Error>>>,
+    pub trouble: Mutex<Option<Error>>,
+    /// How many messages of its partitions are yet to be applied.
+    pub lag: AtomicU64,
 }
 
 /// One connection's state, which librdkafka's callbacks share with the loop that polls it.
@@ -117,6 +125,15 @@ impl ClientContext for Session {
     fn error(&self, error: KafkaError, reason: &str) {
         self.listener.error(error, reason);
     }
+
+    fn stats(&self, statistics: rdkafka::Statistics) {
+        let (assigned, durable) = (self.state.lock().assigned.clone().unwrap_or_default(), self.member.durable.lock());
+        let partitions = statistics.topics.values().flat_map(|topic| topic.partitions.values());
+        let lags = partitions.filter(|its| assigned.contains(&its.partition)).map(|its| {
+            (its.hi_offset - durable.get(&its.partition).copied().unwrap_or(its.lo_offset).max(0)).max(0) as u64
+        });
+        self.member.health.lag.store(lags.sum(), Ordering::Relaxed);
+    }
 }
 
 impl ConsumerContext for Session {
@@ -131,7 +148,7 @@ impl ConsumerContext for Session {
             set.map_err(|cause| self.member.kafka.trouble(cause))
         });
         if started.is_ok() && !partitions.is_empty() {
-            *self.member.trouble.lock() = None;
+            *self.member.health.trouble.lock() = None;
         }
         let mut state = self.state.lock();
         (state.assigned, state.failure) = (started.is_ok().then_some(partitions), started.err());
@@ -165,7 +182,7 @@ impl Member {
     }
 
     fn note(&self, cause: Error) {
-        if !self.events.is_closed() && self.trouble.lock().replace(cause.clone()).is_none() {
+        if !self.events.is_closed() && self.health.trouble.lock().replace(cause.clone()).is_none() {
             tracing::warn!(topic = self.kafka.topic, %cause, "a consumer is held up");
         }
     }
@@ -174,6 +191,7 @@ impl Member {
         let kafka = self.kafka.clone();
         let mut config = kafka.config();
         config.set("bootstrap.servers", kafka.brokers.join(",")).set("group.id", &kafka.group);
+        config.set("statistics.interval.ms", "2000");
         let session = Session { member: self.clone(), listener: Listener::default(), state: Mutex::default(), past };
         let client: BaseConsumer<Session> =
             config.create_with_context(session).map_err(|cause| kafka.trouble(cause))?;
@@ -232,7 +250,7 @@ impl Session {
                 next_tick = Instant::now() + TICK;
                 if self.state.lock().assigned.is_some() {
                     last_assigned = Instant::now();
-                } else if last_assigned.elapsed() > ASSIGNED_WITHIN && self.member.trouble.lock().is_none() {
+                } else if last_assigned.elapsed() > ASSIGNED_WITHIN && self.member.health.trouble.lock().is_none() {
                     self.member.note(self.member.kafka.trouble("the group's rebalance does not end"));
                 }
             }
@@ -271,8 +289,8 @@ impl Session {
         };
         self.hand_on(own.elements().iter().filter_map(newly_passed).collect())?;
         // librdkafka tells of no recovery, so each leader is asked something.
-        if self.member.trouble.lock().is_some() && self.member.kafka.spans_of(client, &assigned, TICK).is_ok() {
-            *self.member.trouble.lock() = None;
+        if self.member.health.trouble.lock().is_some() && self.member.kafka.spans_of(client, &assigned, TICK).is_ok() {
+            *self.member.health.trouble.lock() = None;
         }
         Ok(())
     }

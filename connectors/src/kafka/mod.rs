@@ -5,7 +5,7 @@ mod member;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-pub use member::{Assignment, Event, Member};
+pub use member::{Assignment, Event, Health, Member};
 use parking_lot::Mutex;
 use quire_model::names::{printable, shown};
 use quire_model::streams::KAFKA_SECRETS;

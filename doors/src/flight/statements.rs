@@ -142,7 +142,7 @@ impl Calls<'_> {
         let Outcome { rows, access_path, .. } =
             self.execute(bound.clone(), None, !self.is_connected(), cancel.clone()).await?;
         let (is_query, may_be_large) = match &bound.statement.statement {
-            Statement::Query(_) | Statement::Explain { .. } => (true, true),
+            query if query.is_query() => (true, true),
             Statement::Write(write) => (false, write.returning.is_some()),
             other => (false, matches!(other, Statement::Info(_))),
         };
@@ -163,7 +163,7 @@ impl Calls<'_> {
                 ipc::decode(result).map(|(schema, rows)| Rows { schema, batches: stream::iter(rows).map(Ok).boxed() })
             }
             _ => match self.prepared(handle)? {
-                query if matches!(query.statement.statement, Statement::Query(_) | Statement::Explain { .. }) => {
+                query if query.statement.statement.is_query() => {
                     Ok(self.execute(query, None, false, CancellationToken::new()).await?.rows)
                 }
                 _ => refuse!(UnknownHandle, "the ticket is not a query's"),

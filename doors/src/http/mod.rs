@@ -1,4 +1,4 @@
-//! The HTTP port: health on every node, and on a reader the API, its OpenAPI document and MCP.
+//! The HTTP port: health and metrics on every node, and on a reader the API, its OpenAPI document and MCP.
 
 mod problem;
 mod rows;
@@ -17,12 +17,13 @@ use axum::http::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, CONTEN
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
 use axum::middleware::{Next, from_fn_with_state, map_response};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 use futures::{StreamExt, stream};
 use quire_model::{Error, Result, error};
 use quire_reader::Reader;
+use quire_telemetry::metrics::Readings;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::sync::Semaphore;
 use tokio_util::io::StreamReader;
@@ -41,10 +42,14 @@ const DOOR: &str = "http";
 /// How long a body may go without a byte.
 const BODY_PATIENCE: Duration = Duration::from_secs(60);
 
+pub type Gauges = Box<dyn Fn(&Readings) + Send + Sync>;
+
 pub struct Door {
     /// Set once a node with that role has started.
     pub reader: OnceLock<Arc<Reader>>,
     is_ready: Box<dyn Fn() -> bool + Send + Sync>,
+    /// Set once the node has started.
+    pub gauges: OnceLock<Gauges>,
     /// Where an upload is kept until it has been loaded.
     spool_folder: PathBuf,
     uploads: Semaphore,
@@ -63,7 +68,13 @@ struct Api;
 impl Door {
     pub fn new(spool_folder: PathBuf, is_ready: impl Fn() -> bool + Send + Sync + 'static) -> Arc<Self> {
         let uploads = Semaphore::new(rows::MAX_UPLOADS);
-        Arc::new(Self { reader: OnceLock::new(), is_ready: Box::new(is_ready), spool_folder, uploads })
+        Arc::new(Self {
+            reader: OnceLock::new(),
+            gauges: OnceLock::new(),
+            is_ready: Box::new(is_ready),
+            spool_folder,
+            uploads,
+        })
     }
 
     /// Serves until `stop`, and then until the calls under way have ended.
@@ -72,7 +83,8 @@ impl Door {
             .routes(routes!(sql::sql))
             .routes(routes!(rows::rows));
         let api = api.route_layer(from_fn_with_state((self.clone(), DOOR), admit));
-        let (api, mut document) = api.routes(routes!(healthz)).routes(routes!(readyz)).split_for_parts();
+        let (api, mut document) =
+            api.routes(routes!(healthz)).routes(routes!(readyz)).routes(routes!(metrics)).split_for_parts();
         for (name, scheme) in [("basic", HttpAuthScheme::Basic), ("bearer", HttpAuthScheme::Bearer)] {
             document
                 .components
@@ -108,6 +120,15 @@ async fn healthz() -> &'static str {
 ))]
 async fn readyz(State(door): State<Arc<Door>>) -> (StatusCode, &'static str) {
     if (door.is_ready)() { (StatusCode::OK, "ready\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "not ready\n") }
+}
+
+/// The node's metrics, for Prometheus.
+#[utoipa::path(get, path = "/metrics", responses((status = 200, description = "In the text format", body = String)))]
+async fn metrics(State(door): State<Arc<Door>>) -> impl IntoResponse {
+    let readings = Readings::default();
+    readings.gauge("ready", "Whether /readyz answers 200.", (door.is_ready)().into());
+    door.gauges.get().iter().for_each(|read| read(&readings));
+    ([(CONTENT_TYPE, quire_telemetry::metrics::CONTENT_TYPE)], readings.text())
 }
 
 /// So that no browser takes a user's text for a page.

@@ -7,6 +7,7 @@ mod joins;
 mod pace;
 mod revocable;
 mod share;
+mod tasks;
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ pub(crate) use self::joins::spilling;
 pub(crate) use self::pace::in_turns;
 pub use self::revocable::Revocable;
 pub(crate) use self::share::{Share, admit, floor_bytes};
+pub(crate) use self::tasks::trace_tasks;
 use crate::errors::{Refused, refusal};
 use crate::plan::by_row;
 use crate::spread::Spread;

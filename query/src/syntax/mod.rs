@@ -67,6 +67,8 @@ pub enum Statement {
     Compact,
     WaitForIndexer,
     VerifyAudit,
+    /// `BACKUP [EXCEPT $1]`: the pieces of a backup, less the files whose paths are lines of the parameter.
+    Backup,
     /// `CANCEL QUERY`, with the id.
     Cancel(Box<Expr>),
     /// `ALTER CLUSTER ADD` or `REMOVE`.
@@ -87,7 +89,7 @@ pub enum Statement {
 impl Statement {
     /// Whether it reads tables, as its rows are read.
     pub fn is_query(&self) -> bool {
-        matches!(self, Self::Query(_) | Self::Explain { .. } | Self::Changes { .. })
+        matches!(self, Self::Query(_) | Self::Explain { .. } | Self::Changes { .. } | Self::Backup)
     }
 
     /// Whether its result is more than a write's count.

@@ -144,6 +144,10 @@ fn statement(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<S
         "verify" => expect(parser, "AUDIT").map(|()| Statement::VerifyAudit)?,
         "purpose" => refuse!(Syntax, "syntax error: PURPOSE comes once, at the very start of a statement"),
         "cancel" => Statement::Cancel(expect(parser, "QUERY").and_then(|()| parser.parse_expr().refused())?.into()),
+        "backup" if take(parser, "EXCEPT") && !matches!(parser.next_token().token, Token::Placeholder(_)) => {
+            refuse!(Syntax, "syntax error: BACKUP EXCEPT takes a parameter")
+        }
+        "backup" => Statement::Backup,
         "flush" => Statement::Flush,
         "compact" => Statement::Compact,
         "wait" => expect(parser, "FOR INDEXER").map(|()| Statement::WaitForIndexer)?,

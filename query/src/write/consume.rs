@@ -112,6 +112,11 @@ pub async fn fetch(scope: &Scope, consumer: &Consumer, count: usize, bytes: usiz
     Ok((messages, Basis::Topic { epoch: scope.branch()?.snapshot.epoch, catalog_version: scope.catalog.version }))
 }
 
+/// Of a topic consumer's topic.
+pub fn last_offset(scope: &Scope, consumer: &Consumer) -> Result<u64> {
+    Ok(scope.branch()?.snapshot.table(group_of(scope, consumer)?.0.id).last_offset)
+}
+
 /// Of a topic consumer's group: the first offset that is not settled, and how many retained messages are not.
 pub async fn group_progress(scope: &Scope, consumer: &Consumer) -> Result<(u64, u64)> {
     let (topic, group) = group_of(scope, consumer)?;

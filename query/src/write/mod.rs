@@ -23,7 +23,7 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{Int64Array, RecordBatch};
 use arrow::datatypes::{Schema, SchemaRef};
-pub use consume::{Basis, Batch, Report, fetch, group_progress, inputs_of, kafka_positions};
+pub use consume::{Basis, Batch, Report, fetch, group_progress, inputs_of, kafka_positions, last_offset};
 pub(crate) use formulas::{check_formula, default_formula};
 use futures::{StreamExt, stream};
 use quire_model::names::shown;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use quire_connectors::kafka::{Assignment, Event, Kafka, Member, Span};
+use quire_connectors::kafka::{Assignment, Event, Health, Kafka, Member, Span};
 use quire_connectors::{Mapped, Mapping};
 use quire_model::streams::{Content, Message, Position};
 use quire_model::threads::blocking;
@@ -65,24 +65,24 @@ impl Reader {
 }
 
 impl KafkaFeed {
-    /// Starts a member for each place in which one can tell its trouble. They end when the feed is dropped.
+    /// Starts a member for each place in which one can tell its health. They end when the feed is dropped.
     pub fn start(
         definer: &Definer,
         mapping: Arc<Mapping>,
         source: &KafkaSource,
-        troubles: &[Arc<Mutex<Option<Error>>>],
+        members: &[Arc<Health>],
     ) -> Result<Self> {
         let (kafka, (sender, events)) = (Arc::new(definer.reader.kafka(source)?), mpsc::channel(QUEUED_EVENTS));
         let (unanswered, pending, seen, stored, is_in_doubt, cluster, halt) = Default::default();
         let feed = Self { events, unanswered, mapping, pending, seen, stored, is_in_doubt, cluster, halt };
-        for trouble in troubles {
+        for health in members {
             let member = Member {
                 kafka: kafka.clone(),
                 mapping: feed.mapping.clone(),
                 events: sender.clone(),
                 event_bytes: definer.batch_bytes() / QUEUED_EVENTS,
                 durable: feed.stored.clone(),
-                trouble: trouble.clone(),
+                health: health.clone(),
             };
             let waited_for = definer.reader.consumers.tasks.token();
             std::thread::Builder::new().name("kafka".into()).spawn(move || (member.run(), waited_for))?;

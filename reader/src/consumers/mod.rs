@@ -14,10 +14,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use quire_connectors::kafka::Health;
 use quire_model::Error;
 use quire_model::streams::Consumer;
 use quire_proto::{ConsumerProgress, ConsumersReply, Role};
 use quire_store::View;
+use quire_telemetry::metrics::Readings;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -44,8 +46,8 @@ pub(crate) struct Consumers {
 /// One consumer on this reader, until its definition or its share changes.
 struct Run {
     consumer: Arc<Consumer>,
-    /// For Kafka, the trouble of each of its members here. A topic consumer has one, and no trouble there.
-    members: Vec<Arc<Mutex<Option<Error>>>>,
+    /// For Kafka, of each of its members here. A topic consumer has one, and no trouble there.
+    members: Vec<Arc<Health>>,
     /// Also cancelled when it halts.
     stop: CancellationToken,
     /// Why it has halted, or else why its last batch failed.
@@ -129,14 +131,35 @@ impl Run {
         // So that the counts have every batch that the asker has seen.
         let _counted = tokio::time::timeout(COUNTED_WITHIN, self.applying.lock()).await;
         let is_running = !self.members.is_empty() && !self.stop.is_cancelled();
-        let trouble = self.members.iter().filter(|_| is_running).find_map(|trouble| trouble.lock().clone());
+        let trouble = self.members.iter().filter(|_| is_running).find_map(|member| member.trouble.lock().clone());
         let last_error = self.error.lock().clone().or(trouble).map(|error| error.to_string());
         let [applied, quarantined] = self.counts.each_ref().map(|count| count.load(Ordering::Relaxed));
         ConsumerProgress { is_running, applied, quarantined, last_error: last_error.or(self.loss.lock().clone()) }
     }
 }
 
+impl Run {
+    fn state(&self) -> &'static str {
+        let is_troubled = self.members.iter().any(|member| member.trouble.lock().is_some());
+        match (self.stop.is_cancelled(), self.error.lock().is_some() || is_troubled) {
+            (true, _) => "halted",
+            (false, true) => "failing",
+            (false, false) => "running",
+        }
+    }
+}
+
 impl Reader {
+    pub(crate) fn read_consumers_gauges(&self, readings: &Readings) {
+        let runs = Vec::from_iter(self.consumers.runs.lock().1.values().filter(|run| !run.members.is_empty()).cloned());
+        let count = |state| (state, runs.iter().filter(|run| run.state() == state).count() as u64);
+        let states = ["running", "failing", "halted"].map(count);
+        readings.gauges("consumers", "The consumers that are this reader's to run.", "state", &states);
+        let lag = |run: &Arc<Run>| run.members.iter().map(|member| member.lag.load(Ordering::Relaxed)).sum();
+        let most = runs.iter().map(lag).max().unwrap_or(0);
+        readings.gauge("consumer_lag_messages", "What the consumer that is furthest behind has yet to apply.", most);
+    }
+
     pub(crate) async fn consumers_progress(&self) -> ConsumersReply {
         self.take_shares();
         let runs = self.consumers.runs.lock().1.clone();

@@ -114,7 +114,7 @@ impl<'a> Applier<'a> {
         let mapping = Arc::new(Mapping::new(paths, consumer.stored.identity.len()));
         let feed = match consumer.kafka() {
             Some(source) => Feed::Kafka(KafkaFeed::start(&definer, mapping.clone(), source, &run.members)?.into()),
-            None => Feed::Topic(TopicFeed::new(mapping.clone())),
+            None => Feed::Topic(TopicFeed::new(mapping.clone(), run.members[0].clone())),
         };
         Ok(Self { run, definer, feed, mapping, limit: MAX_MESSAGES, refused: None })
     }

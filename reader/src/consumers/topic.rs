@@ -1,14 +1,16 @@
 //! Feeds a consumer from a topic's group.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use quire_connectors::kafka::Health;
 use quire_connectors::{Mapped, Mapping};
 use quire_model::Result;
 use quire_model::streams::Message;
 use quire_model::threads::{CORES, blocking};
-use quire_query::write::{Basis, fetch};
+use quire_query::write::{Basis, fetch, last_offset};
 use tokio::time::sleep;
 
 use super::run::Definer;
@@ -24,17 +26,22 @@ pub(super) struct TopicFeed {
     mapping: Arc<Mapping>,
     /// Grows for as long as no message comes.
     pause: Duration,
+    health: Arc<Health>,
 }
 
 impl TopicFeed {
-    pub fn new(mapping: Arc<Mapping>) -> Self {
-        Self { mapping, pause: Duration::ZERO }
+    pub fn new(mapping: Arc<Mapping>, health: Arc<Health>) -> Self {
+        Self { mapping, pause: Duration::ZERO, health }
     }
 
     /// `None` if there was nothing to read, and it is time to look again.
     pub async fn next(&mut self, definer: &Definer<'_>, limit: usize) -> Result<Option<(Vec<Arc<Mapped>>, Basis)>> {
         let scope = definer.scope().await?;
         let (messages, basis) = fetch(&scope, definer.consumer, limit, definer.batch_bytes()).await?;
+        let end = last_offset(&scope, definer.consumer)? + 1;
+        self.health
+            .lag
+            .store(messages.first().map_or(0, |first| end.saturating_sub(first.offset as u64)), Ordering::Relaxed);
         if !messages.is_empty() {
             self.pause = Duration::ZERO;
             return Ok(Some((self.map(messages, definer.consumer.stored.parallelism).await?, basis)));

@@ -126,7 +126,7 @@ impl Reader {
         Connection::new(identity, door, Settings { source: door.into(), collector: client, ..self.defaults.clone() })
     }
 
-    fn failed_login(&self, name: Option<String>, door: &str, refusal: Error) -> Error {
+    fn failed_login(&self, name: Option<String>, door: &'static str, refusal: Error) -> Error {
         self.login_trail(name, door).refused(refusal)
     }
 

@@ -7,7 +7,7 @@ use quire_proto::AuditAnchor;
 use super::{Audit, runs};
 
 /// No merge makes a run of more bytes than this, before they are deflated.
-const MERGED_BYTES: usize = 4 << 20;
+pub(super) const MERGED_BYTES: usize = 4 << 20;
 
 pub(super) struct Chain {
     pub anchor: AuditAnchor,

@@ -6,6 +6,7 @@
 mod chain;
 mod entries;
 mod runs;
+mod whole;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -20,6 +21,7 @@ use quire_proto::{AuditAnchor, AuditHead, AuditRecord, Coordinator, Empty};
 
 use self::chain::Chain;
 pub use self::entries::Entry;
+pub(crate) use self::whole::{chains, runs_as_found};
 use crate::disk::Disk;
 use crate::objects::Objects;
 use crate::wal::Wal;
@@ -27,6 +29,8 @@ use crate::wal::Wal;
 const FILE_BYTES: usize = 4 << 20;
 /// With this much not yet shipped, a statement waits for the shipping before it starts.
 const MAX_WAITING_BYTES: usize = 32 << 20;
+/// How often a read of a chain starts again, since its node has merged the runs meanwhile.
+const MAX_MERGES: usize = 20;
 
 pub struct Audit {
     node: String,
@@ -199,6 +203,10 @@ impl Audit {
         Ok(records)
     }
 
+    pub fn waiting_bytes(&self) -> usize {
+        self.local.lock().waiting_bytes
+    }
+
     /// Every chain, with all that this node has recorded so far.
     async fn anchors(self: &Arc<Self>) -> Result<Vec<AuditAnchor>> {
         self.ship().await?;
@@ -208,7 +216,6 @@ impl Audit {
     /// The records of a chain's run, and the head before them. If the chain's node has merged that run into a later
     /// one, they come from there, and may then start earlier.
     async fn read_back(&self, chain: &str, wanted: &AuditHead) -> Result<(AuditHead, Vec<Bytes>)> {
-        const MAX_MERGES: usize = 20;
         let (mut head, mut anchored, mut merges) = (wanted.clone(), None, 0);
         loop {
             match runs::read(self.objects.as_ref(), &head).await {

@@ -58,6 +58,13 @@ pub(super) async fn write(
 /// The head before the run that ends at this one, and the run's records. They come from the store and from no cache,
 /// and only if they lead from the one hash to the other.
 pub(super) async fn read(objects: &dyn Objects, head: &AuditHead) -> Result<(AuditHead, Vec<Bytes>)> {
+    read_with_contents(objects, head).await.map(|(before, records, _)| (before, records))
+}
+
+pub(super) async fn read_with_contents(
+    objects: &dyn Objects,
+    head: &AuditHead,
+) -> Result<(AuditHead, Vec<Bytes>, Bytes)> {
     let (head, file) = (head.clone(), head.run.clone().unwrap_or_default());
     let contents = objects.get(&file.path, 0..file.bytes).await?;
     let decode = move || {
@@ -69,7 +76,7 @@ pub(super) async fn read(objects: &dyn Objects, head: &AuditHead) -> Result<(Aud
         if !is_next || !is_first_sound || hash_after(&before, &records) != head.hash {
             refuse!(Damaged, "{} has been changed: its entries do not lead to the anchored hash", file.path);
         }
-        Ok((before, records))
+        Ok((before, records, contents))
     };
     blocking(decode).await
 }

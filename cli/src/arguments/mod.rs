@@ -1,4 +1,6 @@
-//! The command line. A flag beats its environment variable, which beats its key in the configuration file.
+//! The commands and their flags.
+
+mod sources;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -6,13 +8,12 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
-use clap::error::ErrorKind;
-use clap::parser::ValueSource;
-use clap::{ArgAction, ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand, ValueEnum};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use quire_connectors::{DateFormat, DecimalMark, Encoding};
-use quire_model::names::suggestion;
 use tonic::codegen::http::uri::Authority;
 use url::Url;
+
+pub use self::sources::parse;
 
 /// A database that can say what was known, when, and from whom.
 #[derive(Parser)]
@@ -35,6 +36,16 @@ pub enum Command {
     Load(Load),
     /// Show the cluster, or change its coordinators
     Cluster(Cluster),
+    /// Copy the cluster, as root, while it runs; a second backup to the same place copies only what is new
+    Backup(Backup),
+    /// Fill an empty --data folder or --object-store from a backup
+    Restore(Restore),
+    /// Verify every checksum and reference of a store or a backup
+    Check {
+        /// file:///path, s3://bucket/prefix or gs://bucket/prefix
+        #[arg(value_name = "URL", value_parser = store)]
+        place: Url,
+    },
     /// Serve MCP on standard input and output
     Mcp(Connect),
     /// Take a tour on a temporary node
@@ -52,7 +63,7 @@ pub struct Serve {
     /// Where Flight SQL and gRPC listen
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8815")]
     pub flight_addr: String,
-    /// Where /healthz and /readyz listen, and on a reader the HTTP API and /mcp
+    /// Where /healthz, /readyz and /metrics listen, and on a reader the HTTP API and /mcp
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:8817")]
     pub http_addr: String,
     /// Where the Postgres wire listens
@@ -84,6 +95,12 @@ pub struct Serve {
     pub durability: String,
     #[command(flatten)]
     pub tls: TlsFiles,
+    /// The name in every peer's certificate [default: the host of its advertised address]
+    #[arg(long, value_name = "NAME")]
+    pub peer_tls_name: Option<String>,
+    /// How the log's lines are written
+    #[arg(long, default_value = "text")]
+    pub log_format: LogFormat,
     /// The URL of an OpenID Connect issuer, whose tokens then log in
     #[arg(long, value_name = "URL")]
     pub oidc_issuer: Option<String>,
@@ -122,6 +139,34 @@ impl Serve {
             _ => return Ok(()),
         })
     }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Args)]
+pub struct Backup {
+    /// file:///path, s3://bucket/prefix or gs://bucket/prefix, as this machine reaches it
+    #[arg(value_name = "URL", value_parser = store)]
+    pub to: Url,
+    #[command(flatten)]
+    pub connect: Connect,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// The backup
+    #[arg(value_name = "URL", value_parser = store)]
+    pub from: Url,
+    /// The folder of a node that is to run alone
+    #[arg(long, value_name = "DIR", default_value = "./quire-data")]
+    pub data: PathBuf,
+    /// The store of a new cluster, in place of that folder
+    #[arg(long, value_name = "URL", value_parser = store)]
+    pub object_store: Option<Url>,
 }
 
 #[derive(Args)]
@@ -332,105 +377,4 @@ fn parameter(text: &str) -> Result<(String, String), &'static str> {
 
 fn confidence(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|value| (0.0..=1.0).contains(value)).ok_or("expected a number from 0 to 1")
-}
-
-/// Exits with 2 on wrong use.
-pub fn parse() -> Command {
-    let mut program = Program::command().mut_subcommands(|command| {
-        // So that they can follow `cluster status`.
-        let has_actions = command.has_subcommands();
-        command.mut_args(|argument| {
-            let argument = argument.global(has_actions);
-            match argument.get_long().map(|flag| format!("QUIRE_{}", flag.to_uppercase().replace('-', "_"))) {
-                Some(variable) => argument.env(variable).hide_env(true),
-                None => argument,
-            }
-        })
-    });
-    let first_look = program.clone().ignore_errors(true).try_get_matches().unwrap_or_default();
-    if let Ok(Some(path)) = first_look.try_get_one::<PathBuf>("config") {
-        let configured = std::fs::read_to_string(path)
-            .map_err(|cause| cause.to_string())
-            .and_then(|text| configured(program.clone(), &text));
-        program = configured.unwrap_or_else(|cause| {
-            program.error(ErrorKind::InvalidValue, format!("{}: {cause}", path.display())).exit()
-        });
-    }
-    let matches = program.get_matches_mut();
-    let given = matches.subcommand().map_or(&matches, |(_, given)| given);
-    let mut command = Program::from_arg_matches(&matches).unwrap_or_else(|cause| cause.exit()).command;
-    if let Command::Sql(Sql { connect, .. })
-    | Command::Load(Load { connect, .. })
-    | Command::Cluster(Cluster { connect, .. }) = &mut command
-    {
-        choose_node(connect, given).unwrap_or_else(|cause| program.error(ErrorKind::ArgumentConflict, cause).exit());
-    }
-    check_pairs(&command).unwrap_or_else(|cause| program.error(ErrorKind::MissingRequiredArgument, cause).exit());
-    command
-}
-
-/// Half of a safeguard is refused. Clap's own `requires` passes over values from the configuration file.
-fn check_pairs(command: &Command) -> Result<(), &'static str> {
-    match command {
-        Command::Serve(Serve { tls, .. })
-        | Command::Sql(Sql { connect: Connect { tls, .. }, .. })
-        | Command::Load(Load { connect: Connect { tls, .. }, .. })
-        | Command::Cluster(Cluster { connect: Connect { tls, .. }, .. })
-            if tls.tls_cert.is_some() != tls.tls_key.is_some() =>
-        {
-            Err("--tls-cert and --tls-key go together")
-        }
-        Command::Serve(Serve { tls, .. }) if tls.are_given() && tls.identity().is_none() => {
-            Err("--tls-ca needs --tls-cert and --tls-key")
-        }
-        Command::Serve(serve) if serve.oidc_issuer.is_some() != serve.oidc_audience.is_some() => {
-            Err("--oidc-issuer and --oidc-audience go together")
-        }
-        Command::Serve(serve) if serve.oidc_roles_claim.is_some() && serve.oidc_issuer.is_none() => {
-            Err("--oidc-roles-claim needs --oidc-issuer")
-        }
-        Command::Serve(serve) => serve.check_cluster(),
-        Command::Sql(Sql { connect, .. })
-        | Command::Load(Load { connect, .. })
-        | Command::Cluster(Cluster { connect, .. })
-            if connect.tls.are_given() && connect.url.as_ref().is_some_and(|url| !url.starts_with("grpc+tls:")) =>
-        {
-            Err("the --tls-* flags need a grpc+tls:// URL")
-        }
-        _ => Ok(()),
-    }
-}
-
-/// A server's configuration may name both a folder and a URL; then the more specific source wins, or else the URL.
-fn choose_node(connect: &mut Connect, given: &ArgMatches) -> Result<(), &'static str> {
-    match (given.value_source("data"), given.value_source("url")) {
-        (Some(ValueSource::CommandLine), Some(ValueSource::CommandLine)) => {
-            return Err("give --url or --data, not both");
-        }
-        (data, url) if data > url => connect.url = None,
-        _ => connect.data = None,
-    }
-    Ok(())
-}
-
-/// The program with the file's values as its defaults.
-fn configured(mut program: clap::Command, text: &str) -> Result<clap::Command, String> {
-    let all = program.get_subcommands().flat_map(clap::Command::get_arguments);
-    let flags: Vec<_> = all.filter_map(|argument| argument.get_long().map(str::to_owned)).collect();
-    for (key, value) in text.parse::<toml::Table>().map_err(|cause| cause.to_string())? {
-        let flag = key.replace('_', "-");
-        if !flags.contains(&flag) {
-            return Err(format!("there is no setting {key:?}{}", suggestion(&flag, &flags)));
-        }
-        let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
-        let values: Vec<_> =
-            items.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned)).collect();
-        let with_default = |argument: clap::Arg| match argument.get_action() {
-            _ if argument.get_long() != Some(&flag) => argument,
-            ArgAction::Append => argument.default_values(values.clone()),
-            _ => argument.required(false).default_value(values.join(",")),
-        };
-        program = program.mut_subcommands(|command| command.mut_args(with_default));
-    }
-    Ok(program)
 }
