@@ -40,6 +40,15 @@ def test_joins_aggregates_and_sorts_spill(small):
     wait_for(lambda: not spilled(small), "the spill to be deleted")
 
 
+@pytest.mark.parametrize(("kind", "counts"), [("INNER", (2, 2, 2)), ("FULL", (ROWS + 1, ROWS - NULLS, 3))])
+def test_a_join_whose_other_side_fits_holds_that(small, kind, counts):
+    # The planner takes these three rows for a million.
+    few = "SELECT value % 1000000 AS k FROM range(2000000) WHERE value + 1 IN (2, 3, 900000)"
+    join = f"SELECT count(*), count(s), count(f.k) FROM t {kind} JOIN ({few}) f ON t.k = f.k"
+    with Client(small.url) as db:
+        assert db.rows(join) == [counts]
+
+
 def test_what_cannot_fit_is_refused_and_the_node_goes_on(small):
     with Client(small.url) as db:
         for query in [

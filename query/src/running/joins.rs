@@ -1,7 +1,8 @@
 //! Makes DataFusion's hash join spill.
 //!
-//! The build side is gathered first. If it fits, the join runs as it was planned. If not, both sides go to disk in
-//! buckets by their keys' hash, and each pair of buckets is joined in the same way. So no estimate has to be right.
+//! The build side is gathered first. If it fits, the join runs as it was planned, and if the other side fits, with the
+//! two swapped. If neither does, both go to disk in buckets by their keys' hash, and each pair of buckets is joined in the
+//! same way. So no estimate has to be right.
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use arrow::datatypes::SchemaRef;
 use datafusion::common::hash_utils::{RandomState, create_hashes};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::common::utils::memory::get_record_batch_memory_size;
-use datafusion::common::{Result as Planned, internal_datafusion_err};
+use datafusion::common::{DataFusionError, Result as Planned, internal_datafusion_err};
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation, UnboundedMemoryPool};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::execution::{SendableRecordBatchStream as Stream, TaskContext};
@@ -92,51 +93,82 @@ struct Join {
 /// Opens one side's rows of one bucket, and says how many there are.
 type Bucket = (Box<dyn FnOnce() -> Planned<Stream> + Send>, usize);
 
+fn bytes_to_join(batch: &RecordBatch) -> usize {
+    get_record_batch_memory_size(batch) + ROW_BYTES * batch.num_rows()
+}
+
+struct Held {
+    schema: SchemaRef,
+    batches: Vec<RecordBatch>,
+    memory: MemoryReservation,
+}
+
+impl Held {
+    fn rows(&mut self) -> Stream {
+        streamed(self.schema.clone(), stream::iter(std::mem::take(&mut self.batches)).map(Ok))
+    }
+
+    /// Each batch gives its memory back as it is read.
+    fn freed(mut self) -> Stream {
+        let (rows, Self { schema, memory, .. }) = (self.rows(), self);
+        streamed(schema, rows.inspect_ok(move |batch| memory.shrink(memory.size().min(bytes_to_join(batch)))))
+    }
+}
+
 impl Join {
     fn planned(&self) -> Planned<&HashJoinExec> {
         self.step.downcast_ref().ok_or_else(|| internal_datafusion_err!("a step that spills is no hash join"))
     }
 
-    fn of(self: Arc<Self>, [mut build, probe]: [Stream; 2], level: u64) -> BoxFuture<'static, Planned<Stream>> {
+    fn of(self: Arc<Self>, [mut build, mut probe]: [Stream; 2], level: u64) -> BoxFuture<'static, Planned<Stream>> {
         let joined = async move {
-            let consumer = MemoryConsumer::new("a join").with_can_spill(level < LEVELS);
-            let (memory, mut held, schema) = (consumer.register(self.task.memory_pool()), Vec::new(), build.schema());
-            let shortage = loop {
-                let Some(mut batch) = build.try_next().await? else {
-                    return self.in_memory([streamed(schema, stream::iter(held).map(Ok)), probe], memory);
-                };
-                if get_record_batch_memory_size(&batch) > 2 * ipc::weight(&batch) {
-                    batch = ipc::compacted(&batch).map_err(carried)?;
-                }
-                let grown = memory.try_grow(get_record_batch_memory_size(&batch) + ROW_BYTES * batch.num_rows());
-                held.push(batch);
-                if let Err(shortage) = grown {
-                    break shortage;
-                }
+            let first = match self.gather(&mut build, level).await? {
+                (mut held, None) => return self.in_memory([held.rows(), probe], held.memory, false),
+                (_, Some(shortage)) if level >= LEVELS => return Err(shortage),
+                (held, Some(_)) => self.scatter(held.freed(), 0, level).await?,
             };
-            if level >= LEVELS {
-                return Err(shortage);
+            let (mut held, shortage) = self.gather(&mut probe, level).await?;
+            if shortage.is_none() && self.planned()?.join_type().supports_swap() {
+                let first = stream::iter(first).map(|(open, _)| open()).try_flatten();
+                return self.in_memory([streamed(build.schema(), first.chain(build)), held.rows()], held.memory, true);
             }
-            let freed = stream::iter(held).map(move |batch| {
-                memory.shrink(memory.size().min(get_record_batch_memory_size(&batch) + ROW_BYTES * batch.num_rows()));
-                Ok(batch)
-            });
-            let builds = self.scatter(streamed(schema, freed.chain(build)), 0, level).await?;
-            let probes = self.scatter(probe, 1, level).await?;
+            let rest = stream::iter(shortage.map(|_| probe)).flatten();
+            let probes = self.scatter(streamed(held.schema.clone(), held.freed().chain(rest)), 1, level).await?;
+            let builds = Vec::from_iter(first.into_iter().zip(self.scatter(build, 0, level).await?));
             // Rows with one key stay together, however often they are scattered.
-            let next = if builds.iter().filter(|(_, rows)| *rows > 0).count() > 1 { level + 1 } else { LEVELS };
-            let (schema, pairs) = (self.step.schema(), stream::iter(builds.into_iter().zip(probes)));
-            let each = move |((build, _), (probe, _)): (Bucket, Bucket)| {
+            let is_split = builds.iter().filter(|(first, rest)| first.1 + rest.1 > 0).count() > 1;
+            let (schema, next) = (self.step.schema(), if is_split { level + 1 } else { LEVELS });
+            let each = move |(((first, _), (rest, _)), (probe, _)): ((Bucket, Bucket), Bucket)| {
                 let this = self.clone();
-                async move { this.of([build()?, probe()?], next).await }
+                async move {
+                    let first = first()?;
+                    this.of([streamed(first.schema(), first.chain(rest()?)), probe()?], next).await
+                }
             };
-            Ok(streamed(schema, pairs.then(each).try_flatten()))
+            Ok(streamed(schema, stream::iter(builds.into_iter().zip(probes)).then(each).try_flatten()))
         };
         joined.boxed()
     }
 
-    /// `memory` covers the build side already, so DataFusion's join is not asked to count it again.
-    fn in_memory(&self, sides: [Stream; 2], memory: MemoryReservation) -> Planned<Stream> {
+    /// A side's first rows, and the shortage of memory that has kept it from taking the rest.
+    async fn gather(&self, side: &mut Stream, level: u64) -> Planned<(Held, Option<DataFusionError>)> {
+        let memory = MemoryConsumer::new("a join").with_can_spill(level < LEVELS).register(self.task.memory_pool());
+        let mut held = Held { schema: side.schema(), batches: Vec::new(), memory };
+        while let Some(mut batch) = side.try_next().await? {
+            if get_record_batch_memory_size(&batch) > 2 * ipc::weight(&batch) {
+                batch = ipc::compacted(&batch).map_err(carried)?;
+            }
+            let grown = held.memory.try_grow(bytes_to_join(&batch));
+            held.batches.push(batch);
+            if grown.is_err() {
+                return Ok((held, grown.err()));
+            }
+        }
+        Ok((held, None))
+    }
+
+    /// `memory` covers the side that is held, so DataFusion's join is not asked to count it again.
+    fn in_memory(&self, sides: [Stream; 2], memory: MemoryReservation, holds_probe: bool) -> Planned<Stream> {
         let side = |rows: Stream| {
             let (schema, once) = (rows.schema(), Arc::new(Once(rows.schema(), Mutex::new(Some(rows)))));
             Ok(Arc::new(StreamingTableExec::try_new(schema, vec![once], None, [], false, None)?) as _)
@@ -146,7 +178,9 @@ impl Join {
         let runtime =
             RuntimeEnv { memory_pool: Arc::new(UnboundedMemoryPool::default()), ..(*self.task.runtime_env()).clone() };
         let task = TaskContext::default().with_session_config(self.task.session_config().clone());
-        let rows = join.recompute_properties().build()?.execute(0, task.with_runtime(runtime.into()).into())?;
+        let join = join.recompute_properties().build()?;
+        let join = if holds_probe { join.swap_inputs(PartitionMode::CollectLeft)? } else { Arc::new(join) };
+        let rows = join.execute(0, task.with_runtime(runtime.into()).into())?;
         Ok(streamed(self.step.schema(), rows.inspect(move |_| _ = memory.size())))
     }
 

@@ -1,7 +1,8 @@
 //! One statement's share of the node's budget, as a memory pool of DataFusion's.
 //!
 //! A heavy plan waits in line for a floor, which is then its own. Above that, an operator that can spill never holds
-//! more than is left free. So there is always room for the next operator, and for the next statement.
+//! more than half of what is left free. So there is always room for the next operator, for the next statement, and for the
+//! copies that spilling makes and the allocator keeps for a while.
 
 use std::fmt;
 use std::sync::Arc;
@@ -111,7 +112,7 @@ impl MemoryPool for Share {
         // One that holds little has little to spill.
         let is_modest = !is_greedy || reservation.size() == 0 || own <= floor_bytes(&claim.budget) / 4 || {
             let room = if claim.budget.is_awaited() { self.floor } else { claim.bytes() + claim.budget.free() };
-            own <= room.saturating_sub(wanted)
+            own <= room.saturating_sub(wanted) / 2
         };
         // The last merge holds a batch of each partition, which exists already. By then the sorts can give nothing back.
         let is_owed = consumer.name().starts_with("SortPreservingMerge") && own <= claim.budget.most();
