@@ -34,6 +34,9 @@ fn existing(url: &Url) -> Result<Store> {
     if url.scheme() == "file" && url.to_file_path().is_ok_and(|folder| !folder.is_dir()) {
         refuse!(BadParameter, "there is no such folder");
     }
+    if url.scheme() == "file" && url.to_file_path().is_ok_and(|folder| folder.join("raft").is_dir()) {
+        refuse!(BadParameter, "it is a node's folder; only its objects/ can be checked, and only a backup restored");
+    }
     Store::at(url, PATIENCE)
 }
 

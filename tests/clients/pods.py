@@ -57,7 +57,8 @@ def api_server(folder):
     server = f"""--etcd-servers=http://127.0.0.1:{etcd} --secure-port={port} --bind-address=127.0.0.1
         --advertise-address=127.0.0.1 --endpoint-reconciler-type=none --service-cluster-ip-range=10.96.0.0/24
         --token-auth-file=tokens --tls-cert-file=server.pem --tls-private-key-file=server.key
-        --service-account-issuer=own --service-account-key-file=server.pem --service-account-signing-key-file=server.key"""
+        --service-account-issuer=own --service-account-key-file=server.pem
+        --service-account-signing-key-file=server.key"""
     with (
         running(folder / "etcd.log", tool("etcd"), *storage, cwd=folder),
         running(folder / "api.log", tool("kube-apiserver"), *server.split(), cwd=folder) as child,

@@ -217,6 +217,7 @@ def test_an_unfinished_damaged_or_newer_backup_is_refused_by_name(stored, progra
     program("restore", place.as_uri())
     assert program.records("SELECT count(*) AS n FROM t", "--data=quire-data") == [{"n": 1499}]
     assert "no catalog" in program("check", (program.folder / "quire-data/objects").as_uri())
+    assert "a node's folder" in program.refusal("check", (program.folder / "quire-data").as_uri())
     assert "no such folder" in program.refusal("restore", (program.folder / "nowhere").as_uri())
     assert "not empty" in program.refusal("restore", place.as_uri(), "--data=.")
     (own := program.folder / "order #12").touch()

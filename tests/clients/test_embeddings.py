@@ -251,3 +251,16 @@ def test_a_replaced_model_embeds_again_and_its_key_is_told_nowhere(docs, endpoin
     wait_for(lambda: docs.value("SELECT count(*) FROM system.audit WHERE statement LIKE 'DEFINE MODEL%'") >= 4, "audit")
     listed = ["INFO FOR DATABASE", "SELECT statement FROM system.audit", "SELECT statement FROM system.definitions"]
     assert "sk-hunter2" not in str([docs.rows(query) for query in listed]) + shared_node.log.read_text()
+
+
+def test_a_backup_holds_the_model(node, folder):
+    query, place = "SELECT vector::embed('m', 'kept') AS e", node.program.folder / "backup"
+    [expected] = node.quire.records(f"DEFINE MODEL m FROM '{folder.as_uri()}'; {query}")
+    node.quire("backup", place.as_uri())
+    shutil.rmtree(folder)
+    node.program("restore", place.as_uri(), "--data=restored")
+    assert node.program.records(query, "--data=restored") == [expected]
+    [model] = place.rglob("*.model")
+    with model.open("r+b") as file:
+        file.write(b"q")
+    assert f"{model.name} is damaged" in node.program.refusal("check", place.as_uri())

@@ -2,10 +2,13 @@
 
 import json
 import os
+import re
+import shutil
 import ssl
 from datetime import UTC, datetime
 
 import pytest
+import requests
 
 from certificates import issue
 from client import Client, header, refused
@@ -125,6 +128,26 @@ def test_positions_and_stop_outlive_a_kill_whatever_kafka_has_for_the_group(node
             running(db, "KAFKA", state="running", applied=1000, lag=0)
             assert db.value(VERSIONS) == 2000
         assert node.stop() == 0
+
+
+def test_the_metrics_show_a_consumers_lag(node):
+    def lag():
+        return re.search(r"\nquire_consumer_lag_messages (\d+)", requests.get(f"{node.http}/metrics").text)[1]
+
+    with Kafka(may_be_real=False) as kafka, Client(node.url) as db:
+        db.run(SALES, "DEFINE FIELD note ON sales TYPE string")
+        db.run(kafka.definition("INTO sales IDENTITY ref MAP note AS note ON FAILURE stop"))
+        running(db, "KAFKA", positions={str(partition): 0 for partition in range(PARTITIONS)})
+        # No segment can be written now, and this message is too large for the WAL.
+        shutil.rmtree(node.data / "objects/branches", ignore_errors=True)
+        (node.data / "objects/branches").touch()
+        large = ("s", {"ref": "s", "price": 1, "note": "x" * 3_000_000})
+        kafka.send(
+            [large, *sales(range(4))], kafka.producer(message_max_bytes=2**27, compression_type="zstd"), partition=0
+        )
+        wait_for(lambda: lag() == "5", "the lag to show")
+        (node.data / "objects/branches").unlink()
+        wait_for(lambda: lag() == "0", "the consumer to catch up")
 
 
 def test_messages_that_kafka_has_deleted_stop_the_consumer_until_it_is_defined_again(db, mock):

@@ -70,7 +70,9 @@ impl Exchange {
         tokio::spawn(async move {
             while let Some(Ok(Ok(answer))) = answers.next().await.map(|answer| answer.map(Letter::decode)) {
                 let caller = waiting.lock().by_number.remove(&answer.number);
-                caller.map(|caller| caller.send(answer));
+                if let Some(caller) = caller {
+                    drop(caller.send(answer));
+                }
             }
             *waiting.lock() = Waiting { has_ended: true, ..Waiting::default() };
         });
