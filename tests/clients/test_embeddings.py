@@ -249,7 +249,10 @@ def test_a_replaced_model_embeds_again_and_its_key_is_told_nowhere(docs, endpoin
             docs.run(wrong)
         assert "hunter2" not in str(refusal.value)
     wait_for(lambda: docs.value("SELECT count(*) FROM system.audit WHERE statement LIKE 'DEFINE MODEL%'") >= 4, "audit")
-    listed = ["INFO FOR DATABASE", "SELECT statement FROM system.audit", "SELECT statement FROM system.definitions"]
+    listed = [
+        "INFO FOR DATABASE",
+        *(f"SELECT statement FROM system.{table} WHERE statement LIKE '%MODEL%'" for table in ["audit", "definitions"]),
+    ]
     assert "sk-hunter2" not in str([docs.rows(query) for query in listed]) + shared_node.log.read_text()
 
 

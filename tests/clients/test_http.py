@@ -177,7 +177,7 @@ def test_the_api_keeps_to_its_openapi_document(node, tmp_path):
         "--generation-database=none",
         folder=tmp_path,
     )
-    assert "Tested: 4" in report
+    assert "Tested: 5" in report
 
 
 def test_an_upload_is_checked_before_its_body_and_a_bad_body_is_audited(doors, db):

@@ -128,6 +128,8 @@ impl ContextProvider for Context<'_> {
 
     fn get_table_function_source(&self, name: &str, arguments: Vec<Expr>) -> Planned<Arc<dyn TableSource>> {
         let (scope, nothing) = (self.planner.scope, DFSchema::empty());
+        let has_parameter = |argument: &Expr| argument.exists(|part| Ok(matches!(part, Expr::Placeholder(_))));
+        let have_parameters = arguments.iter().map(has_parameter).collect::<Planned<Vec<_>>>()?;
         let conformed = |argument: Expr| Ok(expressions::conform(scope, argument, &nothing)?.data);
         let arguments = arguments.into_iter().map(conformed).collect::<Planned<Vec<_>>>()?;
         // The parser's name has the quotes that made one word of `graph::reach`.
@@ -135,14 +137,14 @@ impl ContextProvider for Context<'_> {
         if scope.is_described {
             scope.notes.calls_table(name, &arguments);
         }
-        let value = |argument: Expr| {
-            let is_open = scope.is_described && argument.exists(|part| Ok(matches!(part, Expr::Placeholder(_))))?;
+        let value = |(argument, has_parameter): (Expr, bool)| {
+            let is_open = scope.is_described && has_parameter;
             match expressions::type_of(&argument, &nothing) {
                 number if is_open && (number.is_integer() || number.is_null()) => Ok(lit(1i64)),
                 _ => expressions::folded(argument, &nothing),
             }
         };
-        let arguments = arguments.into_iter().map(value).collect::<Planned<Vec<_>>>()?;
+        let arguments = arguments.into_iter().zip(have_parameters).map(value).collect::<Planned<Vec<_>>>()?;
         if let Some(own) = table_functions::call(self.planner, scope, name, &arguments).map_err(carried)? {
             return Ok(provider_as_source(own));
         }
