@@ -59,7 +59,7 @@ impl Node {
         let wire = peering.as_ref().map(|Peering { secret, tls, .. }| Wire::new(secret, tls.clone(), lease.clone()));
         let (has_peers, peers) = (wire.is_some(), Peers::new(lease.clone(), wire.transpose()?));
         if let Some((peering, (server, routes))) = peering.zip(peers.door()) {
-            tokio::spawn(peering.port.serve(server, routes, peer_door.clone()));
+            tokio::spawn(peering.port.serve_peers(server, routes, peer_door.clone()));
         }
         let neighbours = (has_peers && parts.roles.contains(&Role::Reader)).then(|| peers.clone() as _);
         let files = Files::open(parts.objects.clone(), parts.memory_bytes, parts.cache_disk.take(), neighbours).await?;

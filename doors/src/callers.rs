@@ -51,7 +51,10 @@ pub(crate) fn proof(call: &Parts) -> Proof {
 
 pub(crate) async fn log_in(reader: &Reader, call: &Parts, proof: Proof, door: &'static str) -> Result<Connection> {
     let client = header(call, USER_AGENT).unwrap_or("unknown".into()).into();
-    Box::pin(reader.log_in(proof, Origin { door, client, address: Peer::of(&call.extensions).address })).await
+    let peer = Peer::of(&call.extensions);
+    let connection = Box::pin(reader.log_in(proof, Origin { door, client, address: peer.address })).await?;
+    peer.stay.note_login();
+    Ok(connection)
 }
 
 pub(crate) fn settings(headers: &HeaderMap) -> Result<Vec<(String, String)>> {

@@ -10,6 +10,7 @@ pub mod parameters;
 mod port;
 pub mod postgres;
 mod status;
+mod stay;
 mod tls;
 
 pub use port::Port;

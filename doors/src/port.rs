@@ -3,8 +3,7 @@
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, Ipv4Addr};
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -28,13 +27,12 @@ use tonic::transport::Server;
 use tonic::transport::server::{Connected, TcpIncoming};
 
 use crate::Tls;
+use crate::stay::Stay;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a login on the Postgres wire, and for the headers of the first call on any other port. It is longer than a login
 /// waits after failed ones.
 pub(crate) const LOGIN_TIMEOUT: Duration = Duration::from_secs(30);
-/// Once the node stops, for a first call that is on its way.
-const LAST_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 /// Of one port. A further one is closed at once.
 const MAX_CONNECTIONS: usize = 4096;
 /// After the system has refused to accept, as it does when it is out of file handles.
@@ -54,14 +52,13 @@ pub(crate) struct Peer {
     pub address: IpAddr,
     /// The one common name of a certificate that the handshake has verified, and when that expires.
     certified: Option<(String, u64)>,
-    /// Whether all the headers of a call have come. Present if the socket has a deadline for that.
-    has_called: Option<Arc<AtomicBool>>,
+    pub stay: Arc<Stay>,
 }
 
 pub(crate) struct Socket {
     pub stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
     pub peer: Peer,
-    /// It is ready from then on, and is dropped after the first call.
+    /// It is ready from then on, and is dropped after a login.
     deadline: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
     _place: OwnedSemaphorePermit,
 }
@@ -79,7 +76,7 @@ pub(crate) fn sockets(listener: TcpListener) -> impl Stream<Item = Socket> + Sen
             continue;
         };
         if let (Ok(_place), Ok(address)) = (places.clone().try_acquire_owned(), stream.peer_addr()) {
-            let peer = Peer { address: address.ip(), certified: None, has_called: None };
+            let peer = Peer { address: address.ip(), certified: None, stay: Arc::default() };
             return Some((Socket { stream: Either::Left(stream), peer, deadline: None, _place }, (incoming, places)));
         }
     };
@@ -96,19 +93,33 @@ impl Port {
         let incoming = sockets(self.listener).map(secured).buffer_unordered(MAX_CONNECTIONS);
         let stopping = stop.clone();
         let incoming = incoming.filter_map(std::future::ready);
-        let incoming = incoming.map(move |socket: Socket| io::Result::Ok(socket.awaiting_a_call(stopping.clone())));
+        let incoming = incoming.map(move |socket: Socket| io::Result::Ok(socket.awaiting_a_login(stopping.clone())));
         let routes = routes.layer(map_request(note_call));
         let routes = if Trace::is_on() { routes.layer(from_fn(in_callers_trace)) } else { routes };
         let served = server.add_routes(routes.into()).serve_with_incoming_shutdown(incoming, stop.cancelled_owned());
         served.await.map_err(|cause| error!(Io, "a door has failed: {cause}"))
     }
+
+    /// As `serve`, for routes that refuse a stranger at once. Any other answer counts as a login.
+    pub async fn serve_peers(self, server: Server, routes: Router, stop: CancellationToken) -> Result<()> {
+        self.serve(server, routes.layer(from_fn(note_answer)), stop).await
+    }
 }
 
 async fn note_call(request: Request) -> Request {
-    if let Some(has_called) = &Peer::of(request.extensions()).has_called {
-        has_called.store(true, Ordering::Relaxed);
-    }
+    Peer::of(request.extensions()).stay.note_call();
     request
+}
+
+async fn note_answer(request: Request, next: Next) -> Response {
+    let stay = Peer::of(request.extensions()).stay.clone();
+    let _hold = stay.hold();
+    let response = next.run(request).await;
+    // Only a refusal has its status among the headers.
+    if !response.headers().contains_key("grpc-status") {
+        stay.note_login();
+    }
+    response
 }
 
 async fn in_callers_trace(request: Request, next: Next) -> Response {
@@ -117,21 +128,15 @@ async fn in_callers_trace(request: Request, next: Next) -> Response {
 }
 
 impl Socket {
-    /// Its reads and writes fail unless a call comes in time. The server has no such limit before it knows the protocol,
-    /// and none for HTTP/2.
-    fn awaiting_a_call(mut self, stop: CancellationToken) -> Self {
-        let stopped = async move {
-            stop.cancelled().await;
-            tokio::time::sleep(LAST_CALL_TIMEOUT).await;
-        };
-        self.deadline = Some(Box::pin(maybe_done(tokio::time::timeout(LOGIN_TIMEOUT, stopped))));
-        self.peer.has_called = Some(Arc::default());
+    /// Its reads and writes fail once its stay has lapsed.
+    fn awaiting_a_login(mut self, stop: CancellationToken) -> Self {
+        self.deadline = Some(Box::pin(maybe_done(self.peer.stay.clone().lapse(stop))));
         self
     }
 
     fn check_deadline(&mut self, context: &mut Context) -> io::Result<()> {
         let Some(deadline) = &mut self.deadline else { return Ok(()) };
-        if self.peer.has_called.as_ref().is_some_and(|has_called| has_called.load(Ordering::Relaxed)) {
+        if self.peer.stay.has_logged_in() {
             self.deadline = None;
         } else if deadline.as_mut().poll(context).is_ready() {
             return Err(io::ErrorKind::TimedOut.into());
@@ -165,8 +170,12 @@ fn certified(certificate: &[u8]) -> Option<(String, u64)> {
 
 impl Peer {
     pub fn of(call: &Extensions) -> &Self {
-        static UNKNOWN: Peer = Peer { address: IpAddr::V4(Ipv4Addr::UNSPECIFIED), certified: None, has_called: None };
-        call.get().unwrap_or(&UNKNOWN)
+        static UNKNOWN: LazyLock<Peer> = LazyLock::new(|| Peer {
+            address: IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+            certified: None,
+            stay: Arc::default(),
+        });
+        call.get::<Self>().unwrap_or_else(|| LazyLock::force(&UNKNOWN))
     }
 
     /// Its certificate, if that is of the user who is named, or none is.

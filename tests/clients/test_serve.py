@@ -1,5 +1,6 @@
 """A node's start, health and end."""
 
+import base64
 import signal
 import socket
 import stat
@@ -11,7 +12,7 @@ import pytest
 
 from client import Client
 from cluster import Cluster, address
-from program import PATIENCE_SECONDS, Node, wait_for
+from program import PASSWORD, PATIENCE_SECONDS, Node, wait_for
 
 HTTP2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\4\0\0\0\0\0"
 # The last is a frame of headers that announces nine bytes, and has one.
@@ -78,24 +79,62 @@ def test_a_given_password_is_saved_nowhere(node):
     assert [path for path in node.data.rglob("*") if path.is_file() and password in path.read_bytes()] == []
 
 
+def opened(stack, url, start):
+    raw = stack.enter_context(socket.create_connection(url.split("//")[-1].split(":"), PATIENCE_SECONDS))
+    raw.sendall(start)
+    return raw
+
+
 def without_a_request(node, stack):
     """Sockets on the HTTP port and the Flight port."""
-    for url in [node.http, node.url]:
-        for start in UNFINISHED:
-            raw = stack.enter_context(socket.create_connection(url.split("//")[1].split(":"), PATIENCE_SECONDS))
-            raw.sendall(start)
-            yield raw
+    return [opened(stack, url, start) for url in [node.http, node.url] for start in UNFINISHED]
 
 
-def test_a_socket_with_no_request_is_closed_and_one_with_a_call_stays(node):
-    with grpc.insecure_channel(node.url.removeprefix("grpc://")) as channel, ExitStack() as stack:
+def call(path, stream=1, ends=True, **more):
+    """The frame of headers of an HTTP/2 POST."""
+    headers = {":method": "POST", ":scheme": "http", ":authority": "quire", ":path": path} | more
+    block = b"".join(b"\0%c%s%c%s" % (len(k), k.encode(), len(v), v.encode()) for k, v in headers.items())
+    return len(block).to_bytes(3) + bytes([1, 4 + ends]) + stream.to_bytes(4) + block
+
+
+def is_answered(raw, stream):
+    """Reads up to that stream's headers, or else to the socket's end."""
+    with suppress(ConnectionResetError):
+        while len(head := raw.recv(9, socket.MSG_WAITALL)) == 9:
+            for _ in range(int.from_bytes(head[:3])):
+                raw.recv(1)
+            if head[3] == 1 and int.from_bytes(head[5:]) == stream:
+                return True
+    return False
+
+
+def test_an_idle_socket_is_closed_unless_it_has_logged_in_or_watches_health(program):
+    def basic(password):
+        return "Basic " + base64.b64encode(f"root:{password}".encode()).decode()
+
+    with Cluster(program) as stack:
+        [node] = stack.start()
+        channel = stack.enter_context(grpc.insecure_channel(node.url.removeprefix("grpc://")))
         health = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
         next(health)
-        for raw in list(without_a_request(node, stack)):
+        doors = [(node.http, "/v1/sql"), (node.url, "/arrow.flight.protocol.FlightService/ListActions")]
+        known = [opened(stack, url, HTTP2 + call(path, authorization=basic(PASSWORD))) for url, path in doors]
+        assert all(is_answered(raw, 1) for raw in known)
+        strangers = [
+            *(opened(stack, url, HTTP2 + call(path, authorization=basic("wrong"))) for url, path in doors),
+            opened(stack, node.http, HTTP2 + call("/healthz")),
+            opened(stack, node.name, HTTP2 + call("/quire.Node/Pins")),
+        ]
+        assert all(is_answered(raw, 1) for raw in strangers)
+        strangers.append(opened(stack, node.url, HTTP2 + call("/grpc.health.v1.Health/Watch", ends=False)))
+        for raw in strangers + without_a_request(node, stack):
             with suppress(ConnectionResetError):
                 while raw.recv(1024):
                     pass
         assert health.is_active()
+        for raw in known:
+            raw.sendall(call("/other", stream=3))
+            assert is_answered(raw, 3)
 
 
 def test_a_socket_with_no_request_does_not_hold_up_the_stop(node):

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::callers::{log_in, proof, settings};
+use crate::port::Peer;
 
 pub(super) const DOOR: &str = "flight-sql";
 const IDLE_LIMIT: Duration = Duration::from_secs(3600);
@@ -108,6 +109,7 @@ impl Sessions {
         let (session, token) = match &proof {
             Proof::Token(token) if let Some(session) = self.find(token) => {
                 reader.readmit(&session.connection).inspect_err(|_| self.close(token))?;
+                Peer::of(&call.extensions).stay.note_login();
                 (session, Some(token.clone()))
             }
             _ => {

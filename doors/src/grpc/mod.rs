@@ -1,16 +1,16 @@
 //! `quire.v1.Quire`, with health and reflection.
 
+mod health;
 mod values;
 mod watch;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use quire_model::{Error, Result, error, limits};
-use quire_proto::v1::quire_server::{Quire, QuireServer, SERVICE_NAME};
+use quire_proto::v1::quire_server::{Quire, QuireServer};
 use quire_proto::v1::{self, ExecuteReply, ExecuteRequest, IngestReply, IngestRequest, WatchReply, WatchRequest};
 use quire_reader::syntax::Fill;
 use quire_reader::{Reader, Rows};
@@ -18,7 +18,6 @@ use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status, Streaming};
-use tonic_health::ServingStatus;
 
 use crate::callers::{Visitor, load_schema, upload};
 use crate::parameters;
@@ -28,7 +27,6 @@ pub(crate) const DOOR: &str = "grpc";
 pub(crate) const PATH: &str = "/quire.v1.Quire/";
 /// Of a request that needs no login.
 const OPEN_MESSAGE_BYTES: usize = 16 << 10;
-const HEALTH_EVERY: Duration = Duration::from_millis(250);
 const MAX_WATCHES: usize = 1024;
 
 type Replies<T> = Result<Response<BoxStream<'static, Result<T, Status>>>, Status>;
@@ -43,24 +41,8 @@ pub(crate) fn needs_no_login(path: &str) -> bool {
 }
 
 pub(crate) fn add_to(routes: Routes, reader: Arc<Reader>, stop: CancellationToken) -> Result<Routes> {
-    let (reporter, health) = tonic_health::server::health_reporter();
-    let service = Service { watches: Arc::new(Semaphore::new(MAX_WATCHES)), stop: stop.clone() };
-    tokio::spawn(async move {
-        let mut reported = None;
-        loop {
-            let serves = reader.has_lease() && !stop.is_cancelled();
-            for name in ["", SERVICE_NAME].into_iter().filter(|_| reported != Some(serves)) {
-                reporter
-                    .set_service_status(name, if serves { ServingStatus::Serving } else { ServingStatus::NotServing })
-                    .await;
-            }
-            if stop.is_cancelled() {
-                return;
-            }
-            reported = Some(serves);
-            stop.run_until_cancelled(tokio::time::sleep(HEALTH_EVERY)).await;
-        }
-    });
+    let health = health::server(reader, stop.clone());
+    let service = Service { watches: Arc::new(Semaphore::new(MAX_WATCHES)), stop };
     let reflection = || {
         let own = tonic_reflection::server::Builder::configure().register_encoded_file_descriptor_set(v1::DESCRIPTORS);
         own.register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
