@@ -48,6 +48,13 @@ impl SystemField {
         Self::ALL.into_iter().find(|field| field.name() == name)
     }
 
+    /// The one whose name this is, but for case and one slip of the hand. `_score` and `_comment` are further from any.
+    pub fn nearly_named(name: &str) -> Option<Self> {
+        let name = name.starts_with('_').then(|| name.to_lowercase())?;
+        let is_near = |own: &str| own.len().abs_diff(name.len()) <= 1 && strsim::osa_distance(own, &name) <= 1;
+        Self::ALL.into_iter().find(|field| is_near(field.name()))
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::ValidFrom => "_valid_from",

@@ -60,6 +60,24 @@ impl Input {
         names.map(input).collect()
     }
 
+    /// For names that an `INSERT` lists. A collection would keep a misspelt label in `doc`, and give the row the default.
+    pub fn listed(table: &Table, names: &[String]) -> Result<Vec<Self>> {
+        let inputs = Self::all(table, names.iter().map(String::as_str))?;
+        for input in &inputs {
+            if let Self::Undeclared(name) = input
+                && let Some(meant) = SystemField::nearly_named(name)
+            {
+                refuse!(
+                    UnknownField,
+                    "field {} is not declared; did you mean {}? If not, declare it or give it inside doc",
+                    shown(name),
+                    shown(meant.name())
+                );
+            }
+        }
+        Ok(inputs)
+    }
+
     pub fn is(&self, id: FieldId) -> bool {
         matches!(self, Self::Field(field) if field.id == id)
     }
