@@ -105,7 +105,7 @@ impl Parts {
                 as usize;
         // Without a shared store, the objects are on this disk already.
         let cache_bytes =
-            given.cache_size.map_or(shared.as_ref().map_or(0, |_| DEFAULT_CACHE_BYTES), |size| size.as_u64());
+            shared.as_ref().map_or(0, |_| given.cache_size.map_or(DEFAULT_CACHE_BYTES, |size| size.as_u64()));
         let cache_disk = cache::Disk { folder: data.join("cache/blocks"), bytes: cache_bytes };
         cache_disk.trim()?;
         let password_file = data.join("root.password");

@@ -52,8 +52,14 @@ def test_a_new_reader_takes_its_blocks_from_a_peer_and_does_without_a_dead_one(p
 
 
 def test_the_disk_cache_of_an_embedded_node_prints_nothing(program):
-    output = program.having(QUIRE_CACHE_SIZE="64MiB")("sql", "--data=own", "--format=csv", "-c", "SELECT 1 AS n")
-    assert output == "n\n1\n"
+    cached = program.having(QUIRE_OBJECT_STORE=(program.folder / "store").as_uri(), QUIRE_CACHE_SIZE="64MiB")
+    assert cached("sql", "--data=own", "--format=csv", "-c", "SELECT 1 AS n") == "n\n1\n"
+    assert (program.folder / "own/cache/blocks").exists()
+
+
+def test_a_store_in_the_nodes_own_folder_is_not_copied_to_the_disk_cache(program):
+    program("sql", "--data=own", "--cache-size=64MiB", "-c", f"{FILL}; FLUSH; {SCAN}")
+    assert not (program.folder / "own/cache/blocks").exists()
 
 
 def test_a_column_that_is_scanned_again_stays_decoded_and_obeys_deletes_policies_and_time(node):

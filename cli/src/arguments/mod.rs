@@ -233,7 +233,7 @@ pub struct Resources {
     /// Such as 512MiB; at least 64MiB [default: half of the machine's or container's memory]
     #[arg(long, value_name = "SIZE", value_parser = memory_size)]
     pub memory_limit: Option<ByteSize>,
-    /// How much disk the cache of the object store takes: 0, or at least 64MiB [default: 10GiB with --object-store]
+    /// The most disk that the cache of --object-store takes: 0, or at least 64MiB [default: 10GiB]
     #[arg(long, value_name = "SIZE", value_parser = cache_size)]
     pub cache_size: Option<ByteSize>,
     /// How much disk queries may spill to [default: 50GiB]
