@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, BinaryArray, BooleanArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, filter_record_batch, take, take_record_batch};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{DFSchema, Result as Planned, ScalarValue};
 use datafusion::functions::expr_fn::{abs, coalesce, greatest, least};
@@ -17,7 +17,7 @@ use datafusion::functions_aggregate::expr_fn::count;
 use datafusion::functions_aggregate::sum::sum_udaf;
 use datafusion::logical_expr::expr::AggregateFunction;
 use datafusion::logical_expr::utils::{conjunction, disjunction};
-use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, LogicalPlan, cast, ident, lit, when};
+use datafusion::logical_expr::{AggregateUDF, Expr, ExprSchemable, LogicalPlan, ident, lit, when};
 use futures::TryStreamExt;
 use quire_model::convert::{Written, convert};
 use quire_model::{Field, Period, Result, Table, Timestamp, Type, Window, ipc};
@@ -28,7 +28,7 @@ use super::present::{Present, RowDigest, digest};
 use super::{Form, Work};
 use crate::Scope;
 use crate::errors::Refused;
-use crate::plan::{Formula, row_schema, run};
+use crate::plan::{Formula, float_mean, row_schema, run, summand};
 use crate::scan::TableScan;
 use crate::when::When;
 
@@ -84,15 +84,15 @@ impl Groups {
                 ("min" | "min_float", Some(_)) => state(call.func.clone(), value.clone(), Merge::Least),
                 ("max" | "max_float", Some(_)) => state(call.func.clone(), value.clone(), Merge::Greatest),
                 (name @ ("sum" | "avg"), Some(ty @ (Type::Int | Type::Float | Type::Decimal { .. }))) => {
-                    let exact =
-                        if ty == Type::Int { cast(value.clone(), DataType::Decimal128(20, 0)) } else { value.clone() };
+                    let exact = if ty == Type::Int { summand(value.clone()) } else { value.clone() };
                     let (sum, count) =
                         (state(sum_udaf(), exact, Merge::Add), state(count_udaf(), value.clone(), Merge::Add));
                     for merge in [Merge::Add, Merge::Peak].into_iter().filter(|_| ty == Type::Float) {
                         state(sum_udaf(), abs(value.clone()), merge);
                     }
-                    let mean = cast(sum.clone(), DataType::Float64) / cast(count.clone(), DataType::Float64);
-                    when(count.gt(lit(0i64)), if name == "sum" { sum } else { mean }).end().ok()?
+                    let outcome =
+                        if name == "sum" { when(count.gt(lit(0i64)), sum).end() } else { float_mean(sum, count) };
+                    outcome.ok()?
                 }
                 _ => return None,
             });

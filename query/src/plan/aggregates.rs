@@ -57,10 +57,7 @@ pub(super) fn conform(mut plan: LogicalPlan, input: &DFSchema) -> Planned<Logica
         let value = match parts.as_deref() {
             None => continue,
             Some([_sum]) => Cast::of(part(0), Type::Int),
-            Some(_) if shown.field(first_call + place).data_type().is_floating() => {
-                let mean = cast(part(0), DataType::Float64) / cast(part(1), DataType::Float64);
-                when(part(1).gt(lit(0i64)), mean).end()?
-            }
+            Some(_) if shown.field(first_call + place).data_type().is_floating() => float_mean(part(0), part(1))?,
             Some(_) => {
                 when(part(1).gt(lit(0i64)), binary(part(0), Operator::Divide, part(1), inner.schema())?).end()?
             }
@@ -69,6 +66,16 @@ pub(super) fn conform(mut plan: LogicalPlan, input: &DFSchema) -> Planned<Logica
         outputs[first_call + place] = value.alias_qualified(qualifier.cloned(), field.name());
     }
     Projection::try_new(outputs, Arc::new(inner)).map(LogicalPlan::Projection)
+}
+
+/// NULL if nothing was counted.
+pub(crate) fn float_mean(sum: Expr, count: Expr) -> Planned<Expr> {
+    when(count.clone().gt(lit(0i64)), cast(sum, DataType::Float64) / cast(count, DataType::Float64)).end()
+}
+
+/// An int as a decimal, whose sums do not wrap.
+pub(crate) fn summand(int: Expr) -> Expr {
+    cast(int, DataType::Decimal128(20, 0))
 }
 
 /// The calls to make in this one's place: a sum, or a sum and a count.
@@ -91,12 +98,9 @@ fn ingredients(call: Expr, input: &DFSchema) -> Option<Vec<Expr>> {
     };
     let [argument] = arguments.as_slice() else { return None };
     match (name, type_of(argument, input)) {
-        ("sum", int) if int.is_integer() => {
-            Some(vec![with(sum_udaf(), cast(argument.clone(), DataType::Decimal128(20, 0)))])
-        }
+        ("sum", int) if int.is_integer() => Some(vec![with(sum_udaf(), summand(argument.clone()))]),
         ("avg", int) if int.is_integer() => {
-            let exact = cast(argument.clone(), DataType::Decimal128(20, 0));
-            Some(vec![with(sum_udaf(), exact), with(count_udaf(), argument.clone())])
+            Some(vec![with(sum_udaf(), summand(argument.clone())), with(count_udaf(), argument.clone())])
         }
         ("avg", DataType::Decimal128(..)) => {
             Some(vec![with(sum_udaf(), argument.clone()), with(count_udaf(), argument.clone())])

@@ -311,9 +311,10 @@ fn meet(mut values: Vec<&mut Expr>, schema: &DFSchema) -> Planned<()> {
         let to = match (&from, time.as_ref().or(typed.first())) {
             (_, None | Some(Type::String | Type::Json)) if is_untyped(value) => None,
             // Text beside a decimal keeps all its digits, whatever the decimal's scale.
-            (_, Some(Type::Decimal { .. })) if is_untyped(value) => {
-                value.as_literal().and_then(|text| exact_decimal(text.try_as_str()??.trim()))
-            }
+            (_, Some(Type::Decimal { .. })) if is_untyped(value) => value
+                .as_literal()
+                .and_then(|given| given.try_as_str().flatten())
+                .map(|number| text::narrowest_decimal([number])),
             (_, to) if is_untyped(value) => to.cloned(),
             (DataType::Float64, _) if has_decimal && !has_true_float => written_number(value).map(|(_, exact)| exact),
             (DataType::Decimal128(..), _) if has_true_float => Some(Type::Float),

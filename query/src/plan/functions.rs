@@ -10,7 +10,7 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, Volatility,
 };
 use quire_model::convert::convert;
-use quire_model::convert::text::MICROS_PER_DAY;
+use quire_model::convert::text::{MICROS_PER_DAY, narrowest_decimal};
 use quire_model::settings::postgres::SERVER_VERSION;
 use quire_model::{Result, Type, refuse};
 
@@ -226,11 +226,8 @@ pub(crate) fn on_arrays(
     Ok(ColumnarValue::Array(outcome))
 }
 
-/// The narrowest decimal type that holds a number written with digits and perhaps a point.
+/// The narrowest decimal type for a number, if that has only digits and perhaps a point, and loses none of them.
 pub(super) fn exact_decimal(number: &str) -> Option<Type> {
-    let unsigned = number.trim_start_matches('-');
-    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let precision = (whole.trim_start_matches('0').len() + fraction.len()).max(1);
-    let fits = precision <= 38 && whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit());
-    fits.then_some(Type::Decimal { precision: precision as u8, scale: fraction.len() as i8 })
+    let digits = number.trim_start_matches('-').trim_start_matches('0').replacen('.', "", 1);
+    (digits.len() <= 38 && digits.bytes().all(|byte| byte.is_ascii_digit())).then(|| narrowest_decimal([number]))
 }

@@ -5,14 +5,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray, StringViewArray};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, StringViewArray};
+use arrow::compute::cast;
 use arrow::datatypes::{DataType, Int64Type};
 use datafusion::common::{DFSchema, Result as Planned};
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
 use datafusion::logical_expr::{Expr, ExprSchemable};
 use datafusion::sql::sqlparser::ast::BinaryOperator::{
-    ArrowAt, AtArrow, Minus, Question, QuestionAnd, QuestionPipe, StringConcat,
+    ArrowAt, AtArrow, Custom, Minus, Question, QuestionAnd, QuestionPipe, StringConcat,
 };
+use datafusion::sql::sqlparser::ast::{self, Value};
 use quire_model::convert::{convert, is_text, json, text};
 use quire_model::{Error, Result, Type, error, refuse};
 use serde_json::value::RawValue;
@@ -20,32 +22,50 @@ use serde_json::value::RawValue;
 use super::expressions::{is_untyped, type_of};
 use super::functions::Cast;
 use super::kernels::Kernel;
+use super::spellings::taken;
+use crate::syntax::name_parts;
+
+/// The functions that return one of their arguments.
+const CHOOSERS: [&str; 4] = ["coalesce", "nullif", "nvl", "ifnull"];
+/// The operator that [`mark_choice`] writes. No plan holds it.
+const CHOSEN: &str = "\u{1f}chosen";
 
 const JOINED: Kernel = Kernel { name: "json joined", arguments: 2..=2, returns: |_| DataType::Utf8View, run: joined };
 const WITHOUT: Kernel =
     Kernel { name: "json without", arguments: 2..=2, returns: |_| DataType::Utf8View, run: without };
 const CONTAINS: Kernel =
     Kernel { name: "json contains", arguments: 2..=2, returns: |_| DataType::Boolean, run: contains };
-const HAS: Kernel = Kernel { name: "json has", arguments: 2..=2, returns: |_| DataType::Boolean, run: has };
-const HAS_ANY: Kernel = Kernel {
-    name: "json has any",
-    arguments: 2..=2,
-    returns: |_| DataType::Boolean,
-    run: |given| has_listed(given, false),
-};
-const HAS_ALL: Kernel = Kernel {
-    name: "json has all",
-    arguments: 2..=2,
-    returns: |_| DataType::Boolean,
-    run: |given| has_listed(given, true),
-};
-pub(super) const KERNELS: [Kernel; 6] = [JOINED, WITHOUT, CONTAINS, HAS, HAS_ANY, HAS_ALL];
+const HAS_ANY: Kernel =
+    Kernel { name: "json has any", arguments: 2..=2, returns: |_| DataType::Boolean, run: |given| has(given, false) };
+const HAS_ALL: Kernel =
+    Kernel { name: "json has all", arguments: 2..=2, returns: |_| DataType::Boolean, run: |given| has(given, true) };
+pub(super) const KERNELS: [Kernel; 5] = [JOINED, WITHOUT, CONTAINS, HAS_ANY, HAS_ALL];
+
+/// To DataFusion, a choice between JSON values is plain text. It shows its planners no `CASE` and no call, so each
+/// choice becomes the left operand of an operator, whose planning gives it its type.
+pub(super) fn mark_choice(expr: &mut ast::Expr) {
+    let is_choice = match &*expr {
+        ast::Expr::Case { .. } => true,
+        ast::Expr::Function(call) => {
+            name_parts(&call.name).last().is_some_and(|name| CHOOSERS.contains(&name.as_str()))
+        }
+        _ => false,
+    };
+    if is_choice {
+        let (left, right) = (Box::new(taken(expr)), Box::new(ast::Expr::value(Value::Null)));
+        *expr = ast::Expr::BinaryOp { left, op: Custom(CHOSEN.into()), right };
+    }
+}
 
 #[derive(Debug)]
 pub(super) struct Operators;
 
 impl ExprPlanner for Operators {
     fn plan_binary_op(&self, raw: RawBinaryExpr, schema: &DFSchema) -> Planned<PlannerResult<RawBinaryExpr>> {
+        if matches!(&raw.op, Custom(name) if name == CHOSEN) {
+            let choice = if may_choose_json(&raw.left, schema) { Cast::of(raw.left, Type::Json) } else { raw.left };
+            return Ok(PlannerResult::Planned(choice));
+        }
         let adapts = |value: &Expr| {
             is_untyped(value)
                 || matches!(value, Expr::Placeholder(_))
@@ -69,7 +89,7 @@ impl ExprPlanner for Operators {
         let operand = |value: Expr| if adapts(&value) { typed(value) } else { value };
         let listed = |keys: Expr| Cast::of(keys, Type::List(Type::String.into()));
         Ok(PlannerResult::Planned(match op {
-            Question => HAS.of([left, right]),
+            Question => HAS_ANY.of([left, Cast::of(right, Type::String)]),
             QuestionPipe => HAS_ANY.of([operand(left), listed(right)]),
             QuestionAnd => HAS_ALL.of([operand(left), listed(right)]),
             Minus => typed(WITHOUT.of([left, right])),
@@ -80,19 +100,20 @@ impl ExprPlanner for Operators {
     }
 }
 
-/// To DataFusion, a choice between JSON values is plain text.
-fn is_json(value: &Expr, schema: &DFSchema) -> bool {
-    match value {
-        Expr::ScalarFunction(call) if ["coalesce", "nullif", "nvl"].contains(&call.name()) => {
-            call.args.iter().any(|value| is_json(value, schema))
-        }
+fn may_choose_json(choice: &Expr, schema: &DFSchema) -> bool {
+    match choice {
+        Expr::ScalarFunction(call) => call.args.iter().any(|value| is_json(value, schema)),
         Expr::Case(case) => {
             let mut outcomes = case.when_then_expr.iter().map(|(_, then)| then).chain(&case.else_expr);
             outcomes.any(|value| is_json(value, schema))
         }
-        Expr::BinaryExpr(_) => false,
-        _ => value.to_field(schema).is_ok_and(|(_, field)| Type::of(&field) == Ok(Type::Json)),
+        _ => false,
     }
+}
+
+fn is_json(value: &Expr, schema: &DFSchema) -> bool {
+    !matches!(value, Expr::BinaryExpr(_) | Expr::Case(_))
+        && value.to_field(schema).is_ok_and(|(_, field)| Type::of(&field) == Ok(Type::Json))
 }
 
 /// Checks each value, and so bounds its nesting and trims it.
@@ -195,23 +216,21 @@ fn keys_of(value: &str) -> Result<BTreeSet<String>> {
     Ok(items(value)?.into_iter().filter_map(|item| serde_json::from_str::<String>(item).ok()).collect())
 }
 
-fn has(given: &[ArrayRef]) -> Result<ArrayRef> {
-    let test = |(value, key): (&str, &str)| keys_of(value).map(|own| own.contains(key));
-    let (values, keys) = (documents(&given[0])?, convert(&given[1], &Type::String)?);
-    let rows = values.iter().zip(keys.as_string_view().iter()).map(|(value, key)| value.zip(key).map(test).transpose());
-    Ok(Arc::new(rows.collect::<Result<BooleanArray>>()?))
-}
-
-/// A NULL among the keys is passed over.
-fn has_listed(given: &[ArrayRef], needs_all: bool) -> Result<ArrayRef> {
-    let test = |(value, keys): (&str, ArrayRef)| -> Result<bool> {
-        let own = keys_of(value)?;
-        let mut keys = keys.as_string::<i32>().iter().flatten();
-        Ok(if needs_all { keys.all(|key| own.contains(key)) } else { keys.any(|key| own.contains(key)) })
+/// Takes a list of keys, in which a NULL is passed over, or one key. Each value is scanned once, for its top level.
+fn has(given: &[ArrayRef], needs_all: bool) -> Result<ArrayRef> {
+    let keys = match given[1].data_type() {
+        DataType::List(_) => convert(&given[1], &Type::List(Type::String.into()))?,
+        _ => cast(&given[1], &DataType::Utf8)?,
     };
-    let (values, lists) = (documents(&given[0])?, convert(&given[1], &Type::List(Type::String.into()))?);
-    let pairs = values.iter().zip(lists.as_list::<i32>().iter());
-    let rows = pairs.map(|(value, keys)| value.zip(keys).map(test).transpose());
+    let test = |row: usize, value: &str| -> Result<bool> {
+        let own = keys_of(value.trim_ascii_start())?;
+        let asked = keys.as_list_opt::<i32>().map_or_else(|| keys.slice(row, 1), |lists| lists.value(row));
+        let mut asked = asked.as_string::<i32>().iter().flatten();
+        Ok(if needs_all { asked.all(|key| own.contains(key)) } else { asked.any(|key| own.contains(key)) })
+    };
+    let values = convert(&given[0], &Type::String)?;
+    let rows = values.as_string_view().iter().enumerate();
+    let rows = rows.map(|(row, value)| value.filter(|_| keys.is_valid(row)).map(|value| test(row, value)).transpose());
     Ok(Arc::new(rows.collect::<Result<BooleanArray>>()?))
 }
 

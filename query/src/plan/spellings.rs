@@ -76,6 +76,7 @@ pub(super) fn respell(expr: &mut Expr, copies: &mut Copies) -> Result<()> {
     }
     crate::postgres::respell(expr);
     super::lists::respell(expr);
+    super::json::mark_choice(expr);
     match expr {
         Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("current_schema") => {
             *expr = call("current_schema", Vec::new());
