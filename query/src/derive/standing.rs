@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use quire_model::catalog::Relation;
-use quire_model::{CommitId, Result, Table, TableId, Timestamp};
+use quire_model::{Code, CommitId, Result, Table, TableId, Timestamp};
 use quire_proto::{Progress, Upkeep};
 use sha2::{Digest, Sha256};
 
@@ -85,10 +85,34 @@ impl Standing {
 }
 
 /// The last commit that all the branch's derived data covers, if some of it is behind.
-///
-/// A derivation whose sources cannot be found has no lag to count. It fails alone, and `INFO` has its error.
 pub fn offset(scope: &Scope) -> Result<Option<CommitId>> {
     let derived = scope.catalog.tables(scope.branch()?.id).filter(|table| table.derivation.is_some());
-    let standings = derived.filter_map(|table| Standing::of(scope, table).ok());
-    Ok(standings.filter(|standing| standing.lag() > 0).map(|standing| CommitId(standing.covered())).min())
+    least_covered(derived.map(|table| Standing::of(scope, table)))
+}
+
+/// A derivation whose sources cannot be found has no lag to count. It fails alone, and `INFO` has its error.
+fn least_covered(standings: impl IntoIterator<Item = Result<Standing>>) -> Result<Option<CommitId>> {
+    let lacks_source = |found: &Result<Standing>| found.as_ref().is_err_and(|cause| cause.code == Code::Damaged);
+    let standings = standings.into_iter().filter(|found| !lacks_source(found)).collect::<Result<Vec<_>>>()?;
+    Ok(standings.iter().filter(|standing| standing.lag() > 0).map(|standing| CommitId(standing.covered())).min())
+}
+
+#[cfg(test)]
+mod tests {
+    use quire_model::error;
+
+    use super::*;
+
+    #[test]
+    fn the_offset_passes_over_a_missing_source_and_no_other_fault() {
+        let at = |commit: u64, changed: u64| -> Standing {
+            let progress = Some(Progress { commit, ..Progress::default() });
+            Standing { sources: BTreeSet::new(), recipe: 0, progress, goal: Goal(CommitId(changed), Timestamp(0)) }
+        };
+        let missing = || error!(Damaged, "a source is missing");
+        assert_eq!(least_covered([Ok(at(2, 2)), Err(missing())]), Ok(None));
+        assert_eq!(least_covered([Ok(at(7, 9)), Err(missing()), Ok(at(5, 9)), Ok(at(2, 2))]), Ok(Some(CommitId(5))));
+        let other = error!(Internal, "another fault");
+        assert_eq!(least_covered([Ok(at(5, 9)), Err(other.clone())]), Err(other));
+    }
 }
