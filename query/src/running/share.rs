@@ -135,8 +135,9 @@ impl MemoryPool for Share {
     fn try_grow(&self, reservation: &MemoryReservation, bytes: usize) -> Planned<()> {
         let ((claim, used), consumer) = (&mut *self.claim.lock(), reservation.consumer());
         let (wanted, own) = (used.saturating_add(bytes), reservation.size().saturating_add(bytes));
+        let is_merge = consumer.name().starts_with(MERGE_OF_RUNS);
         // Once a sort has spilled all its rows, its merge takes as many runs at once as it is given memory for.
-        let is_greedy = consumer.can_spill() || consumer.name().starts_with(MERGE_OF_RUNS);
+        let is_greedy = consumer.can_spill() || is_merge;
         // One that holds little has little to spill.
         let is_modest = !is_greedy || reservation.size() == 0 || own <= floor_bytes(&claim.budget) / 4 || {
             let room = if claim.budget.is_awaited() { self.floor } else { claim.bytes() + claim.budget.free() };
@@ -145,7 +146,7 @@ impl MemoryPool for Share {
         // The last merge holds a batch of each partition, which exists already. By then the sorts can give nothing back.
         let is_last = consumer.name().starts_with(LAST_MERGE);
         // A sort merges the rows that it holds in order to spill them, and has no other way to free them.
-        let takes_over = self.sorts.lock().iter().any(|sort| sort.merge == Some(consumer.id()));
+        let takes_over = is_merge && self.sorts.lock().iter().any(|sort| sort.merge == Some(consumer.id()));
         let is_owed = (is_last || takes_over) && own <= claim.budget.most();
         if is_owed || (is_modest && claim.try_resize(self.floor.max(wanted))) {
             claim.resize(self.floor.max(wanted));
