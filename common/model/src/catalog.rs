@@ -158,7 +158,7 @@ impl Catalog {
                     catalog.models.entry(entry.parent).or_default().insert(name, model.into());
                 }
                 Kind::Rules(rules) => {
-                    drop(catalog.rules.insert(TableId(entry.id), Rules::from_entry(entry, rules)?.into()))
+                    Arc::make_mut(catalog.rules.entry(Rules::table_of(entry, rules)).or_default()).add(entry, rules)?
                 }
                 Kind::Group(group) => drop(catalog.groups.insert(entry.id, Defined::from_entry(entry, group))),
                 Kind::Consumer(consumer) => {

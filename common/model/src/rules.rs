@@ -1,13 +1,16 @@
 //! A table's policies and masks, as the catalog holds them.
+//!
+//! They are the sum of several entries. The one with the table's id has the switches, and each new rule gets one of its own.
+//! The coordinators keep every definition for good, so a definition must not repeat the rules that it leaves alone.
 
 use std::sync::Arc;
 
 use quire_proto::entry::Kind;
 use quire_proto::{self as proto};
 
-use crate::{Result, Table, error};
+use crate::{Result, Table, TableId, error};
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Default, Clone)]
 pub struct Rules {
     pub database: u64,
     /// The catalog version that last changed them.
@@ -22,13 +25,15 @@ pub struct Rule {
     pub stored: proto::Rule,
     /// Its table as it was, with only the fields that it needs.
     pub table: Arc<Table>,
+    /// The id of the entry that holds it.
+    pub holder: u64,
 }
 
 impl Rule {
-    pub fn new(stored: &proto::Rule) -> Result<Self> {
+    pub fn new(stored: &proto::Rule, holder: u64) -> Result<Self> {
         match &stored.table {
             Some(entry @ proto::Entry { kind: Some(Kind::Table(table)), .. }) => {
-                Ok(Self { stored: stored.clone(), table: Arc::new(Table::from_entry(entry, table)?) })
+                Ok(Self { stored: stored.clone(), table: Arc::new(Table::from_entry(entry, table)?), holder })
             }
             _ => Err(error!(Damaged, "a policy or mask lacks its table")),
         }
@@ -36,10 +41,23 @@ impl Rule {
 }
 
 impl Rules {
-    pub(crate) fn from_entry(entry: &proto::Entry, stored: &proto::Rules) -> Result<Self> {
-        let read = |rules: &[proto::Rule]| rules.iter().map(Rule::new).collect::<Result<_>>();
-        let (policies, masks) = (read(&stored.policies)?, read(&stored.masks)?);
-        Ok(Self { database: entry.parent, defined_at: entry.defined_at, stored: stored.clone(), policies, masks })
+    /// The table that an entry is about.
+    pub(crate) fn table_of(entry: &proto::Entry, stored: &proto::Rules) -> TableId {
+        let table = stored.policies.iter().chain(&stored.masks).find_map(|rule| rule.table.as_ref());
+        TableId(table.map_or(entry.id, |table| table.id))
+    }
+
+    pub(crate) fn add(&mut self, entry: &proto::Entry, stored: &proto::Rules) -> Result<()> {
+        let read =
+            |rules: &[proto::Rule]| rules.iter().map(|rule| Rule::new(rule, entry.id)).collect::<Result<Vec<_>>>();
+        self.policies.extend(read(&stored.policies)?);
+        self.masks.extend(read(&stored.masks)?);
+        self.stored.policies.extend_from_slice(&stored.policies);
+        self.stored.masks.extend_from_slice(&stored.masks);
+        self.stored.enforces_policies |= stored.enforces_policies;
+        self.stored.requires_purpose |= stored.requires_purpose;
+        (self.database, self.defined_at) = (entry.parent, self.defined_at.max(entry.defined_at));
+        Ok(())
     }
 
     /// Each with the word for its kind.

@@ -1,6 +1,6 @@
 //! Policies and masks, and what they keep others from dropping.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -21,12 +21,32 @@ use crate::syntax::{IfExists, NewRule, RuleKind};
 
 const MAX_RULES: usize = 1_000;
 
-fn stored_rules(scope: &Scope, table: &Table) -> Rules {
-    scope.catalog.rules(table.id).map(|rules| rules.stored.clone()).unwrap_or_default()
+/// What one of the entries of the table's rules has.
+fn held(scope: &Scope, table: &Table, holder: u64) -> Rules {
+    let Some(all) = scope.catalog.rules(table.id) else { return Rules::default() };
+    let own = |rules: &[Rule]| -> Vec<quire_proto::Rule> {
+        rules.iter().filter(|rule| rule.holder == holder).map(|rule| rule.stored.clone()).collect()
+    };
+    let has_switches = holder == table.id.0;
+    Rules {
+        policies: own(&all.policies),
+        masks: own(&all.masks),
+        enforces_policies: has_switches && all.stored.enforces_policies,
+        requires_purpose: has_switches && all.stored.requires_purpose,
+    }
 }
 
-fn proposal(scope: &Scope, table: &Table, rules: Rules) -> Proposal {
-    Proposal::of(Vec::new(), vec![catalog::entry(scope.database, table.id.0, "", Kind::Rules(rules))])
+/// The table's masks, or its policies.
+fn listed<'a>(scope: &'a Scope, table: &Table, is_mask: bool) -> &'a [Rule] {
+    match scope.catalog.rules(table.id) {
+        Some(rules) if is_mask => &rules.masks,
+        Some(rules) => &rules.policies,
+        None => &[],
+    }
+}
+
+fn entry(scope: &Scope, holder: u64, rules: Rules) -> Entry {
+    catalog::entry(scope.database, holder, "", Kind::Rules(rules))
 }
 
 fn kind(is_mask: bool) -> &'static str {
@@ -38,9 +58,9 @@ pub(super) fn switch(scope: &Scope, table: &str, if_exists: bool, change: impl F
         Err(unknown) => return unless(if_exists && unknown.code == Code::UnknownTable, unknown),
         Ok(table) => table,
     };
-    let mut rules = stored_rules(scope, table);
+    let mut rules = held(scope, table, table.id.0);
     change(&mut rules);
-    Ok(proposal(scope, table, rules))
+    Ok(Proposal::of(Vec::new(), vec![entry(scope, table.id.0, rules)]))
 }
 
 pub(super) fn drop(scope: &Scope, table: &str, name: &str, is_mask: bool, if_exists: bool) -> Result<Proposal> {
@@ -48,38 +68,45 @@ pub(super) fn drop(scope: &Scope, table: &str, name: &str, is_mask: bool, if_exi
         Err(unknown) => return unless(if_exists && unknown.code == Code::UnknownTable, unknown),
         Ok(table) => table,
     };
-    let mut rules = stored_rules(scope, table);
-    let list = if is_mask { &mut rules.masks } else { &mut rules.policies };
-    if list.extract_if(.., |rule| rule.name == name).count() == 0 {
+    let Some(old) = listed(scope, table, is_mask).iter().find(|rule| rule.stored.name == name) else {
         return unless(
             if_exists,
             error!(UnknownObject, "table {} has no {} {}", shown(&table.name), kind(is_mask), shown(name)),
         );
-    }
-    Ok(proposal(scope, table, rules))
+    };
+    let mut rules = held(scope, table, old.holder);
+    let list = if is_mask { &mut rules.masks } else { &mut rules.policies };
+    list.retain(|rule| rule.name != name);
+    let rest = vec![entry(scope, old.holder, rules)];
+    Ok(if old.holder == table.id.0 { Proposal::of(Vec::new(), rest) } else { Proposal::of(rest, Vec::new()) })
 }
 
 pub(super) async fn define(scope: &Scope, new: &NewRule) -> Result<Proposal> {
     let (table, is_mask) = (scope.table(&new.table)?, matches!(new.kind, RuleKind::Mask { .. }));
-    let mut rules = stored_rules(scope, table);
-    rules.enforces_policies |= !is_mask;
-    let list = if is_mask { &mut rules.masks } else { &mut rules.policies };
-    let place = list.iter().position(|rule| rule.name == new.name);
-    if place.is_some() && new.if_exists != IfExists::Replace {
+    let others = listed(scope, table, is_mask);
+    let old = others.iter().find(|rule| rule.stored.name == new.name);
+    if old.is_some() && new.if_exists != IfExists::Replace {
         return unless(new.if_exists == IfExists::Skip, exists(kind(is_mask), &new.name));
     }
     names::check(&new.name)?;
     let rule = bound(scope, table, new)
         .await
         .map_err(|refusal| refusal.within(format_args!("{} {}", kind(is_mask), shown(&new.name))))?;
-    match place {
+    if old.is_none() && others.len() >= MAX_RULES {
+        refuse!(Limit, "a table has at most {MAX_RULES} policies, and as many masks");
+    }
+    let holder = old.map_or(scope.catalog.next_id, |old| old.holder);
+    let mut changed = BTreeMap::from([(holder, held(scope, table, holder))]);
+    let rules = changed.entry(holder).or_default();
+    let list = if is_mask { &mut rules.masks } else { &mut rules.policies };
+    match list.iter().position(|rule| rule.name == new.name) {
         Some(place) => list[place] = rule,
-        None if list.len() >= MAX_RULES => {
-            refuse!(Limit, "a table has at most {MAX_RULES} policies, and as many masks")
-        }
         None => list.push(rule),
     }
-    Ok(proposal(scope, table, rules))
+    if !is_mask && !scope.catalog.rules(table.id).is_some_and(|rules| rules.stored.enforces_policies) {
+        changed.entry(table.id.0).or_insert_with(|| held(scope, table, table.id.0)).enforces_policies = true;
+    }
+    Ok(Proposal::of(Vec::new(), changed.into_iter().map(|(holder, rules)| entry(scope, holder, rules)).collect()))
 }
 
 /// The rule with copies of the definitions that it uses, once it is known to work.
@@ -145,7 +172,7 @@ async fn bound(scope: &Scope, table: &Table, new: &NewRule) -> Result<quire_prot
             Relation::View(view) => catalog::entry(main.id.0, view.id.0, name, Kind::View(view.stored.clone())),
         }));
     }
-    check_rule(scope, main, &Rule::new(&rule)?, &ty).await?;
+    check_rule(scope, main, &Rule::new(&rule, table.id.0)?, &ty).await?;
     Ok(rule)
 }
 
