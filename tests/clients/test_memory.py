@@ -1,6 +1,7 @@
 """Work larger than memory spills, within its limits, and holds up no small read."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +26,11 @@ def small(binary, tmp_path_factory):
 
 def spilled(node):
     return [path for path in (node.data / "cache/spill").rglob("*") if path.is_file()]
+
+
+def peak_bytes(node):
+    status = Path(f"/proc/{node.process.pid}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) << 10
 
 
 def test_joins_aggregates_and_sorts_spill(small):
@@ -58,6 +64,35 @@ def test_what_cannot_fit_is_refused_and_the_node_goes_on(small):
             with refused("53200"):
                 db.rows(query)
             assert db.value("SELECT count(s) FROM t") == ROWS - NULLS
+
+
+def test_a_large_constant_is_copied_for_few_rows_at_once(program):
+    # A copy for each of these rows would take 600 MB.
+    large, rows = "repeat('x', 300000)", "range(2000)"
+    joined = f"value::string || {large}"
+    with Node(program, "--memory-limit=64MiB") as node, Client(node.start().url) as db:
+        assert db.value(f"SELECT max(length({joined})) FROM {rows}") == 300_004
+        before = peak_bytes(node)
+        assert before < 500 << 20
+        assert db.value(f"SELECT count(*) FROM {rows} WHERE strpos($1, value::string) > 0", ["7" * 300_000]) == 3
+        assert db.value(f"SELECT max(cardinality(array_append(range(40000), value))) FROM {rows}") == 40_001
+        assert db.value(f"SELECT value FROM {rows} ORDER BY length({joined}) DESC, value LIMIT 1") == 1000
+        with refused("53200"):
+            db.rows(f"SELECT length(max({joined}) OVER ()) FROM {rows}")
+        assert peak_bytes(node) < before + (200 << 20)
+
+
+def test_policies_take_memory_in_proportion_to_their_number(program):
+    with Node(program) as node, Client(node.start().url) as db:
+        db.run("CREATE TABLE t (k int PRIMARY KEY)")
+        db.run("CREATE POLICY first ON t USING (k = 0)")
+        before = peak_bytes(node)
+        for number in range(1, 1000):
+            db.run(f"CREATE POLICY p{number} ON t USING (k = {number})")
+        with refused("54000"):
+            db.run("CREATE POLICY last ON t USING (true)")
+        # If each definition repeated the earlier policies, they would take over a gigabyte.
+        assert peak_bytes(node) < before + (200 << 20)
 
 
 def test_rows_that_all_go_to_one_partition_never_leave_a_query_waiting(small):

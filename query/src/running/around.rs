@@ -12,18 +12,26 @@ use datafusion::physical_plan::{
     ReplaceChildrenOptions,
 };
 
-type Run = fn(&Around, usize, Arc<TaskContext>) -> Planned<SendableRecordBatchStream>;
+type Run = dyn Fn(&Around, usize, Arc<TaskContext>) -> Planned<SendableRecordBatchStream> + Send + Sync;
 
-#[derive(Debug)]
 pub(crate) struct Around {
     pub step: Arc<dyn ExecutionPlan>,
     pub metrics: ExecutionPlanMetricsSet,
-    run: Run,
+    run: Arc<Run>,
 }
 
 impl Around {
-    pub fn plan(step: Arc<dyn ExecutionPlan>, run: Run) -> Arc<dyn ExecutionPlan> {
-        Arc::new(Self { step, run, metrics: ExecutionPlanMetricsSet::new() })
+    pub fn plan(
+        step: Arc<dyn ExecutionPlan>,
+        run: impl Fn(&Self, usize, Arc<TaskContext>) -> Planned<SendableRecordBatchStream> + Send + Sync + 'static,
+    ) -> Arc<dyn ExecutionPlan> {
+        Arc::new(Self { step, run: Arc::new(run), metrics: ExecutionPlanMetricsSet::new() })
+    }
+}
+
+impl fmt::Debug for Around {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.step, f)
     }
 }
 
@@ -55,7 +63,8 @@ impl ExecutionPlan for Around {
 
     fn with_new_children(self: Arc<Self>, children: Vec<Arc<dyn ExecutionPlan>>) -> Planned<Arc<dyn ExecutionPlan>> {
         let options = ReplaceChildrenOptions::new(ChildrenPropertiesMode::Recompute);
-        Ok(Self::plan(self.step.clone().replace_children(children, options)?, self.run))
+        let step = self.step.clone().replace_children(children, options)?;
+        Ok(Arc::new(Self { step, run: self.run.clone(), metrics: ExecutionPlanMetricsSet::new() }))
     }
 
     fn execute(&self, partition: usize, task: Arc<TaskContext>) -> Planned<SendableRecordBatchStream> {

@@ -55,7 +55,7 @@ pub(super) fn may_outgrow_its_estimate(plan: &Arc<dyn ExecutionPlan>) -> bool {
 }
 
 /// For the joins that run on this node.
-pub(crate) fn spilling(plan: Arc<dyn ExecutionPlan>) -> Planned<Arc<dyn ExecutionPlan>> {
+pub(super) fn spilling(plan: Arc<dyn ExecutionPlan>) -> Planned<Arc<dyn ExecutionPlan>> {
     let wrap = |step: Arc<dyn ExecutionPlan>| match step.downcast_ref() {
         Some(join) if can_spill(join) => Ok(Transformed::yes(Around::plan(step, run))),
         _ if let Some(join) = step.downcast_ref::<NestedLoopJoinExec>() => {

@@ -3,6 +3,7 @@
 //! Until its first row has left, a plan that fails for where or how it ran is replaced by a safer one.
 
 mod around;
+mod constants;
 mod joins;
 mod pace;
 mod revocable;
@@ -21,7 +22,6 @@ use quire_model::{Code, Error, Result};
 use quire_store::Batches;
 
 use self::around::Around;
-pub(crate) use self::joins::spilling;
 pub(crate) use self::pace::in_turns;
 pub use self::revocable::Revocable;
 pub(crate) use self::share::{Share, admit, floor_bytes};
@@ -68,6 +68,11 @@ pub(crate) async fn physical(
         },
     }
     .refused()
+}
+
+/// The plan with the steps that run on this node kept within its memory.
+pub(crate) fn spilling(plan: Arc<dyn ExecutionPlan>) -> datafusion::common::Result<Arc<dyn ExecutionPlan>> {
+    joins::spilling(constants::in_short_batches(plan)?)
 }
 
 /// For a plan whose searches are settled. Nothing runs until the stream is read.
