@@ -121,7 +121,8 @@ impl Network {
                 if is_call && rand::random_bool(failing) {
                     return Ok(End::Refused);
                 }
-                if chunk.is_empty() || (from == STORE && rand::random_bool(losing)) {
+                let is_reply = from == STORE && chunk.starts_with(b"HTTP/1.1 ");
+                if chunk.is_empty() || (is_reply && rand::random_bool(losing)) {
                     break;
                 }
                 if to == STORE && !delay.is_zero() {

@@ -1,9 +1,9 @@
 //! The copy of the coordinators' state in a shared store, from which new coordinators can recover a cluster.
 //!
-//! Each definition is `catalog/<generation>-<version>.definition`. The rest is `catalog/<generation>-<index>.state`,
-//! which is written after the definitions that it counts, and replaces the one before.
+//! Each definition is `catalog/<generation>-<version>.definition`. The rest is
+//! `catalog/states/<generation>-<index>-<version>.state`, which is written after the definitions that it counts, and
+//! replaces the one before. So a new leader learns what is stored from a short list, however many definitions there are.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
@@ -19,6 +19,7 @@ use crate::machine::Machine;
 use crate::state::State;
 
 const FOLDER: &str = "catalog";
+const STATES: &str = "catalog/states";
 const DEFINITION: Format = Format { magic: *b"QDEF", version: 1 };
 const STATE: Format = Format { magic: *b"QSTA", version: 1 };
 const AT_ONCE: usize = 16;
@@ -28,23 +29,53 @@ pub struct Archive {
     objects: Option<Arc<dyn Objects>>,
     /// The catalog version that the store is known to have.
     version: watch::Sender<Option<u64>>,
-    /// The log index of the last state that this process stored.
-    index: Mutex<Option<u64>>,
+    /// The last state that this process stored.
+    last: Mutex<Option<Place>>,
 }
 
-fn path(generation: u64, number: u64, kind: &str) -> String {
-    format!("{FOLDER}/{generation}-{number}.{kind}")
+/// What the name of a state says of it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Place {
+    generation: u64,
+    index: u64,
+    version: u64,
 }
 
-/// The generation and the number, if the object is of this kind.
-fn place(path: &str, kind: &str) -> Option<(u64, u64)> {
-    let (generation, number) = path.rsplit_once('/')?.1.strip_suffix(kind)?.strip_suffix('.')?.split_once('-')?;
-    Some((generation.parse().ok()?, number.parse().ok()?))
+impl Place {
+    fn path(self) -> String {
+        format!("{STATES}/{}-{}-{}.state", self.generation, self.index, self.version)
+    }
+}
+
+fn definition_path(generation: u64, version: u64) -> String {
+    format!("{FOLDER}/{generation}-{version}.definition")
+}
+
+/// The numbers in an object's name, if it has this ending.
+fn numbers<const N: usize>(path: &str, ending: &str) -> Option<[u64; N]> {
+    let numbers = path.rsplit_once('/')?.1.strip_suffix(ending)?.split('-').map(|number| number.parse().ok());
+    numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
+async fn states(objects: &dyn Objects) -> Result<Vec<Place>> {
+    let named = objects.list(STATES).await?.into_iter().filter_map(|object| numbers(&object.path, ".state"));
+    Ok(named.map(|[generation, index, version]| Place { generation, index, version }).collect())
+}
+
+/// Deletes the states before `new`. An earlier generation's go after its definitions, so that the next leader finishes the work.
+async fn delete_replaced(objects: &dyn Objects, mut states: Vec<Place>, new: Place) -> Result<()> {
+    states.retain(|state| *state < new);
+    if states.iter().any(|state| state.generation < new.generation) {
+        let is_earlier = |path: &String| numbers(path, ".definition").is_some_and(|[its, _]| its < new.generation);
+        let paths = objects.list(FOLDER).await?.into_iter().map(|object| object.path);
+        objects.delete(&Vec::from_iter(paths.filter(is_earlier))).await?;
+    }
+    objects.delete(&Vec::from_iter(states.into_iter().map(Place::path))).await
 }
 
 impl Archive {
     pub fn new(objects: Option<Arc<dyn Objects>>) -> Self {
-        Self { objects, version: watch::Sender::default(), index: Mutex::default() }
+        Self { objects, version: watch::Sender::default(), last: Mutex::default() }
     }
 
     pub fn version(&self) -> Option<u64> {
@@ -64,8 +95,8 @@ impl Archive {
         let (Some(objects), wanted) = (self.objects.as_deref(), machine.watch().borrow().index()) else {
             return Ok(());
         };
-        let mut last = self.index.lock().await;
-        if *last >= Some(wanted) {
+        let mut last = self.last.lock().await;
+        if last.is_some_and(|last| last.index >= wanted) {
             return Ok(());
         }
         let (index, version, outline) = {
@@ -75,30 +106,25 @@ impl Archive {
         };
         let cluster = outline.roster.as_ref().and_then(|roster| roster.cluster.clone()).unwrap_or_default();
         let generation = cluster.generation;
-        let listed: HashSet<_> = match *last {
-            Some(last) => [path(generation, last, "state")].into(),
+        let stored = match *last {
+            Some(last) => vec![last],
             None => {
                 claims::check(objects, &cluster).await?;
-                objects.list(FOLDER).await?.into_iter().map(|object| object.path).collect()
+                states(objects).await?
             }
         };
         let store = |version: u64| {
             let contents = machine.read(|state| DEFINITION.encode(&state.history[version as usize - 1]));
-            async move { objects.put(&path(generation, version, "definition"), contents.into()).await }
+            async move { objects.put(&definition_path(generation, version), contents.into()).await }
         };
-        let unknown = self.version().unwrap_or(0) + 1..=version;
-        let missing =
-            Vec::from_iter(unknown.filter(|version| !listed.contains(&path(generation, *version, "definition"))));
-        stream::iter(missing).map(store).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-        objects.put(&path(generation, index, "state"), STATE.encode(&outline).into()).await?;
+        let known = stored.iter().filter(|state| state.generation == generation).map(|state| state.version).max();
+        stream::iter(known.unwrap_or(0) + 1..=version).map(store).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        let new = Place { generation, index, version };
+        objects.put(&new.path(), STATE.encode(&outline).into()).await?;
         claims::check_unfenced(objects, &cluster).await?;
-        *last = Some(index);
+        *last = Some(new);
         self.version.send_if_modified(|known| known.replace(version) != Some(version));
-        let is_replaced = |path: &String| {
-            place(path, "state").is_some_and(|place| place < (generation, index))
-                || place(path, "definition").is_some_and(|(its, _)| its < generation)
-        };
-        if let Err(cause) = objects.delete(&Vec::from_iter(listed.into_iter().filter(is_replaced))).await {
+        if let Err(cause) = delete_replaced(objects, stored, new).await {
             tracing::warn!(%cause, "an earlier copy of the catalog stays");
         }
         Ok(())
@@ -113,14 +139,13 @@ async fn read<M: Message + Default>(objects: &dyn Objects, format: Format, path:
 
 /// The latest state that the store holds, if any.
 pub async fn latest(objects: &dyn Objects) -> Result<Option<State>> {
-    let listed = objects.list(FOLDER).await?;
-    let Some((generation, index)) = listed.iter().filter_map(|object| place(&object.path, "state")).max() else {
+    let Some(place) = states(objects).await?.into_iter().max() else {
         return Ok(None);
     };
-    let outline: CoordinatorState = read(objects, STATE, path(generation, index, "state")).await?;
+    let outline: CoordinatorState = read(objects, STATE, place.path()).await?;
     let versions = 1..=outline.catalog.as_ref().map_or(0, |catalog| catalog.version);
     let definitions =
-        stream::iter(versions).map(|version| read(objects, DEFINITION, path(generation, version, "definition")));
+        stream::iter(versions).map(|version| read(objects, DEFINITION, definition_path(place.generation, version)));
     let mut replayed = State::default();
     definitions
         .buffered(AT_ONCE)
