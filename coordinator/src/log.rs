@@ -83,7 +83,7 @@ impl Durable {
         self.wal.make_room(record.encoded_len() + SLACK_BYTES)?;
         self.write(&record)?;
         self.write(&RaftRecord::default())?;
-        self.wal.trim_in_order(frame)
+        self.wal.trim(frame)
     }
 }
 

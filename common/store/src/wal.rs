@@ -198,16 +198,10 @@ impl Wal {
         while self.files.get(1).is_some_and(|second| *second <= before_frame) {
             self.disk.remove(&self.path(self.files[0]))?;
             self.files.remove(0);
-        }
-        Ok(())
-    }
-
-    /// As [`Wal::trim`], for a log that is recovered from its first file. Each removal is durable before the next, since
-    /// a file that came back without its successor would leave a gap.
-    pub fn trim_in_order(&mut self, before_frame: u64) -> Result<()> {
-        while let Some(second) = self.files.get(1).copied().filter(|second| *second <= before_frame) {
-            self.trim(second)?;
-            self.disk.open(&self.path(second))?;
+            if self.syncs {
+                // This makes the removal durable. A file that came back without its successor would leave a gap.
+                self.disk.open(&self.path(self.files[0]))?;
+            }
         }
         Ok(())
     }
