@@ -77,6 +77,9 @@ def test_a_large_constant_is_copied_for_few_rows_at_once(program):
         assert db.value(f"SELECT count(*) FROM {rows} WHERE strpos($1, value::string) > 0", ["7" * 300_000]) == 3
         assert db.value(f"SELECT max(cardinality(array_append(range(40000), value))) FROM {rows}") == 40_001
         assert db.value(f"SELECT value FROM {rows} ORDER BY length({joined}) DESC, value LIMIT 1") == 1000
+        db.run(f"CREATE TABLE t (value int PRIMARY KEY, CHECK (length({joined}) < 300005))")
+        db.run(f"INSERT INTO t SELECT value FROM {rows}")
+        assert db.value(f"SELECT count(*) FROM t WHERE length({joined}) = 300003") == 900
         with refused("53200"):
             db.rows(f"SELECT length(max({joined}) OVER ()) FROM {rows}")
         assert peak_bytes(node) < before + (200 << 20)

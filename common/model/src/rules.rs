@@ -1,6 +1,6 @@
 //! A table's policies and masks, as the catalog holds them.
 //!
-//! They are the sum of several entries. The one with the table's id has the switches, and each new rule gets one of its own.
+//! They are the sum of several entries. The one with the table's id has the switches, and each rule gets one of its own.
 //! The coordinators keep every definition for good, so a definition must not repeat the rules that it leaves alone.
 
 use std::sync::Arc;
@@ -13,8 +13,6 @@ use crate::{Result, Table, TableId, error};
 #[derive(Debug, Default, Clone)]
 pub struct Rules {
     pub database: u64,
-    /// The catalog version that last changed them.
-    pub defined_at: u64,
     pub stored: proto::Rules,
     pub policies: Vec<Rule>,
     pub masks: Vec<Rule>,
@@ -56,7 +54,7 @@ impl Rules {
         self.stored.masks.extend_from_slice(&stored.masks);
         self.stored.enforces_policies |= stored.enforces_policies;
         self.stored.requires_purpose |= stored.requires_purpose;
-        (self.database, self.defined_at) = (entry.parent, self.defined_at.max(entry.defined_at));
+        self.database = entry.parent;
         Ok(())
     }
 

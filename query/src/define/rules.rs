@@ -1,6 +1,6 @@
 //! Policies and masks, and what they keep others from dropping.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -21,19 +21,14 @@ use crate::syntax::{IfExists, NewRule, RuleKind};
 
 const MAX_RULES: usize = 1_000;
 
-/// What one of the entries of the table's rules has.
-fn held(scope: &Scope, table: &Table, holder: u64) -> Rules {
-    let Some(all) = scope.catalog.rules(table.id) else { return Rules::default() };
-    let own = |rules: &[Rule]| -> Vec<quire_proto::Rule> {
-        rules.iter().filter(|rule| rule.holder == holder).map(|rule| rule.stored.clone()).collect()
+/// What the entry with the table's id has.
+fn switches(scope: &Scope, table: &Table) -> Rules {
+    let of = |all: &Rules| Rules {
+        enforces_policies: all.enforces_policies,
+        requires_purpose: all.requires_purpose,
+        ..Rules::default()
     };
-    let has_switches = holder == table.id.0;
-    Rules {
-        policies: own(&all.policies),
-        masks: own(&all.masks),
-        enforces_policies: has_switches && all.stored.enforces_policies,
-        requires_purpose: has_switches && all.stored.requires_purpose,
-    }
+    scope.catalog.rules(table.id).map(|all| of(&all.stored)).unwrap_or_default()
 }
 
 /// The table's masks, or its policies.
@@ -58,7 +53,7 @@ pub(super) fn switch(scope: &Scope, table: &str, if_exists: bool, change: impl F
         Err(unknown) => return unless(if_exists && unknown.code == Code::UnknownTable, unknown),
         Ok(table) => table,
     };
-    let mut rules = held(scope, table, table.id.0);
+    let mut rules = switches(scope, table);
     change(&mut rules);
     Ok(Proposal::of(Vec::new(), vec![entry(scope, table.id.0, rules)]))
 }
@@ -74,11 +69,7 @@ pub(super) fn drop(scope: &Scope, table: &str, name: &str, is_mask: bool, if_exi
             error!(UnknownObject, "table {} has no {} {}", shown(&table.name), kind(is_mask), shown(name)),
         );
     };
-    let mut rules = held(scope, table, old.holder);
-    let list = if is_mask { &mut rules.masks } else { &mut rules.policies };
-    list.retain(|rule| rule.name != name);
-    let rest = vec![entry(scope, old.holder, rules)];
-    Ok(if old.holder == table.id.0 { Proposal::of(Vec::new(), rest) } else { Proposal::of(rest, Vec::new()) })
+    Ok(Proposal::of(vec![entry(scope, old.holder, Rules::default())], Vec::new()))
 }
 
 pub(super) async fn define(scope: &Scope, new: &NewRule) -> Result<Proposal> {
@@ -95,18 +86,12 @@ pub(super) async fn define(scope: &Scope, new: &NewRule) -> Result<Proposal> {
     if old.is_none() && others.len() >= MAX_RULES {
         refuse!(Limit, "a table has at most {MAX_RULES} policies, and as many masks");
     }
-    let holder = old.map_or(scope.catalog.next_id, |old| old.holder);
-    let mut changed = BTreeMap::from([(holder, held(scope, table, holder))]);
-    let rules = changed.entry(holder).or_default();
-    let list = if is_mask { &mut rules.masks } else { &mut rules.policies };
-    match list.iter().position(|rule| rule.name == new.name) {
-        Some(place) => list[place] = rule,
-        None => list.push(rule),
-    }
-    if !is_mask && !scope.catalog.rules(table.id).is_some_and(|rules| rules.stored.enforces_policies) {
-        changed.entry(table.id.0).or_insert_with(|| held(scope, table, table.id.0)).enforces_policies = true;
-    }
-    Ok(Proposal::of(Vec::new(), changed.into_iter().map(|(holder, rules)| entry(scope, holder, rules)).collect()))
+    let (mut own, switches) = (Rules::default(), switches(scope, table));
+    let list = if is_mask { &mut own.masks } else { &mut own.policies };
+    list.push(rule);
+    let mut put = vec![entry(scope, old.map_or(scope.catalog.next_id, |old| old.holder), own)];
+    put.extend((!is_mask).then(|| entry(scope, table.id.0, Rules { enforces_policies: true, ..switches })));
+    Ok(Proposal::of(Vec::new(), put))
 }
 
 /// The rule with copies of the definitions that it uses, once it is known to work.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::concat;
 use arrow::datatypes::Schema;
 use bytes::Bytes;
 use datafusion::common::{DFSchema, ScalarValue, TableReference};
@@ -19,6 +20,7 @@ use quire_model::{Field, Result, error};
 use super::folded;
 use crate::Engine;
 use crate::errors::Refused;
+use crate::running::rows_at_once;
 use crate::spread::Codec;
 
 /// An expression over the columns of a batch, with no subquery.
@@ -27,16 +29,23 @@ pub(crate) struct Formula(Arc<dyn PhysicalExpr>);
 impl Formula {
     pub fn new(engine: &Engine, expression: Expr, schema: &DFSchema) -> Result<Self> {
         if let Some(place) = expression.try_as_col().and_then(|column| schema.maybe_index_of_column(column)) {
-            return Ok(Self(Arc::new(Column::new(schema.field(place).name(), place))));
+            return Ok(Self::column(schema.field(place).name(), place));
         }
         // Some functions, such as `coalesce`, exist only until they are folded.
         let expression = folded(expression, schema).refused()?;
         engine.state.create_physical_expr(expression, schema).map(Self).refused()
     }
 
+    fn column(name: &str, place: usize) -> Self {
+        Self(Arc::new(Column::new(name, place)))
+    }
+
     /// For batches of exactly these fields.
     pub fn over(engine: &Engine, expression: Expr, fields: &[Field]) -> Result<Self> {
-        Self::new(engine, unnormalize_col(expression), &row_schema(None, fields)?)
+        match expression.try_as_col().and_then(|column| fields.iter().position(|field| field.name == column.name)) {
+            Some(place) => Ok(Self::column(&fields[place].name, place)),
+            None => Self::new(engine, unnormalize_col(expression), &row_schema(None, fields)?),
+        }
     }
 
     pub fn pack(&self, codec: &Codec) -> Result<Bytes> {
@@ -49,7 +58,15 @@ impl Formula {
     }
 
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
-        self.0.evaluate(rows).and_then(|values| values.into_array(rows.num_rows())).refused()
+        let of =
+            |rows: &RecordBatch| self.0.evaluate(rows).and_then(|values| values.into_array(rows.num_rows())).refused();
+        let count = rows.num_rows();
+        let most = if count > 1 { rows_at_once(&self.0) } else { count };
+        if count <= most {
+            return of(rows);
+        }
+        let pieces = (0..count).step_by(most).map(|first| of(&rows.slice(first, most.min(count - first))));
+        Ok(concat(&Vec::from_iter(pieces.collect::<Result<Vec<_>>>()?.iter().map(AsRef::as_ref)))?)
     }
 }
 

@@ -38,19 +38,25 @@ const COPIES_BYTES: usize = 8 << 20;
 struct Whole(Arc<TaskContext>);
 
 pub(super) fn in_short_batches(plan: Plan) -> Planned<Plan> {
-    let bytes = copied_by_plan(&plan)?;
-    if bytes <= SMALL_BYTES {
-        return Ok(plan);
-    }
+    let Some(rows) = rows_for(copied_by_plan(&plan)?) else { return Ok(plan) };
     // A stage of a spread query is known by these at its top.
     if plan.is::<RepartitionExec>() || plan.is::<BroadcastExec>() {
         return Ok(plan.map_children(|input| in_short_batches(input).map(Transformed::yes))?.data);
     }
-    let rows = (COPIES_BYTES / bytes).max(1);
     let Some(top) = shortened(&plan, rows)? else { return Ok(plan) };
     Ok(Around::plan(Arc::new(CooperativeExec::new(top)), move |around, partition, task| {
         around.step.execute(partition, with_batches_of(rows, task))
     }))
+}
+
+/// How many rows the expression may be given at once.
+pub(crate) fn rows_at_once(expr: &Arc<dyn PhysicalExpr>) -> usize {
+    rows_for(copied_by(expr)).unwrap_or(usize::MAX)
+}
+
+/// `None` if so many bytes for each row are no reason to shorten a batch.
+fn rows_for(bytes: usize) -> Option<usize> {
+    (bytes > SMALL_BYTES).then(|| (COPIES_BYTES / bytes).max(1))
 }
 
 /// At most how many bytes of constants are copied for one row.

@@ -22,6 +22,7 @@ use quire_model::{Code, Error, Result};
 use quire_store::Batches;
 
 use self::around::Around;
+pub(crate) use self::constants::rows_at_once;
 pub(crate) use self::pace::in_turns;
 pub use self::revocable::Revocable;
 pub(crate) use self::share::{Share, admit, floor_bytes};
