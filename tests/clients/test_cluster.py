@@ -150,6 +150,8 @@ def test_the_bucket_alone_restores_a_cluster_and_the_old_one_is_fenced(program, 
         assert len(new.quire.records("SELECT k FROM t", "--branch=b")) == 2
         new.kill()
         assert keys(new.start()) == [1, 2, 3]
+        # The old generation's definitions and states are gone.
+        assert {file.name.split("-")[0] for file in (cluster.folder / "store/catalog").rglob("*-*")} == {"1"}
 
 
 def test_branches_are_spread_over_the_writers_and_sigterm_hands_them_over(program):
