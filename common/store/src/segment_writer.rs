@@ -144,10 +144,8 @@ impl SegmentWriter {
     }
 
     pub async fn finish(mut self, staging: &mut Staging) -> Result<Vec<Segment>> {
+        self.close(staging).await?;
         self.collect_stored(staging).await?;
-        if let Some(open) = self.open.take() {
-            self.finished.push(open.store(self.ending, staging).await?);
-        }
         Ok(self.finished)
     }
 
@@ -283,15 +281,14 @@ impl OpenSegment {
         Ok(())
     }
 
+    /// Comes once its groups are collected.
     async fn store(mut self, ending: &'static str, staging: &mut Staging) -> Result<Segment> {
-        self.end_group();
         let mut indexes = Vec::new();
         for (fields, keys) in std::mem::take(&mut self.keys) {
             let (index, directory) = spawn_blocking(move || key_index::build(&keys)).await.map_err(failure)?;
             let (file, (min_key, max_key)) = (Some(staging.put("keys", index).await?), directory.key_range());
             indexes.push(KeyFile { fields: FieldId::stored(&fields), file, min_key, max_key });
         }
-        self.collect_groups(0).await?;
         let nan_fields: Vec<_> = self.nan_fields.iter().map(FieldId::to_string).collect();
         self.file.append_key_value_metadata(KeyValue::new(NAN_FIELDS_KEY.into(), nan_fields.join(",")));
         let rows = staging.put(ending, self.file.into_inner().map_err(failure)?.into()).await?;
