@@ -125,9 +125,6 @@ pub fn decimal(text: &str, scale: i8) -> Option<i128> {
         [b'-', rest @ ..] => (true, rest),
         [b'+', rest @ ..] | rest => (false, rest),
     };
-    if let Some(value) = short_decimal(unsigned, scale).map(i128::from) {
-        return Some(if negative { -value } else { value });
-    }
     let whole_end = unsigned.iter().position(|byte| !byte.is_ascii_digit()).unwrap_or(unsigned.len());
     let (whole, rest) = unsigned.split_at(whole_end);
     let (fraction, rest) = match rest {
@@ -151,23 +148,6 @@ pub fn decimal(text: &str, scale: i8) -> Option<i128> {
     };
     let value = value.checked_add((digits.next() >= Some(5)).into())?;
     Some(if negative { -value } else { value })
-}
-
-/// Reads the usual decimal in one pass: it has few digits, no exponent, and nothing to round.
-#[inline]
-fn short_decimal(unsigned: &[u8], scale: i8) -> Option<u64> {
-    if !(1..=19).contains(&unsigned.len()) {
-        return None;
-    }
-    let (mut value, mut places) = (0u64, None);
-    for (at, &byte) in unsigned.iter().enumerate() {
-        match byte {
-            b'0'..=b'9' => value = value * 10 + u64::from(byte - b'0'),
-            b'.' if at > 0 && places.is_none() => places = Some((unsigned.len() - at - 1) as u32),
-            _ => return None,
-        }
-    }
-    value.checked_mul(10u64.checked_pow(u32::try_from(scale).ok()?.checked_sub(places.unwrap_or(0))?)?)
 }
 
 /// The narrowest decimal type for these numbers. Digits after the point give way if there are more than 38 in all.
@@ -323,15 +303,6 @@ mod tests {
         }
         for text in ["", "-", ".", "1.2.3", "1e", "1,5", "1e99", "NaN"] {
             assert_eq!(decimal(text, 2), None, "{text}");
-        }
-    }
-
-    #[test]
-    fn a_decimal_is_the_same_with_an_exponent_of_zero() {
-        for text in ["0", "-7", "+7.", "12.5", "-0.05", "1.005", "9999999999999999999", "99999999999999999.9"] {
-            for scale in [-1, 0, 1, 2, 3, 19, 20, 38] {
-                assert_eq!(decimal(text, scale), decimal(&format!("{text}e0"), scale), "{text} at {scale}");
-            }
         }
     }
 
