@@ -169,7 +169,11 @@ impl Branch {
                 self.unless_closed(tokio::time::timeout(patience, pass)).await?.map_err(late)??
             }
         };
-        let place = self.place_in(&self.queue, bytes)?;
+        let (has_company, place) = (self.queued_bytes() > 0, self.place_in(&self.queue, bytes)?);
+        if has_company {
+            // The statements that are ready then reach this point too, and their commits share a frame.
+            tokio::task::yield_now().await;
+        }
         let (reply, replied) = oneshot::channel();
         let _ =
             self.log.send(Message::Commit(Box::new(request), Waiter { reply, trace, _held: (place, pass, pinned) }));
