@@ -211,6 +211,10 @@ impl AsyncWrite for Socket {
         context: &mut Context,
         slices: &[IoSlice],
     ) -> Poll<io::Result<usize>> {
+        // A plain write goes to the socket without passing the kernel's layer for files.
+        if let [only] = slices {
+            return self.poll_write(context, only);
+        }
         self.check_deadline(context)?;
         Pin::new(&mut self.stream).poll_write_vectored(context, slices)
     }

@@ -1,8 +1,10 @@
 //! A connection's messages, in and out. Memory follows the bytes that have come, not the length that is announced.
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use bytes::{Buf, BytesMut};
+use futures::FutureExt;
 use pgwire::messages::response::ErrorResponse;
 use pgwire::messages::{DecodeContext, Message, PgWireFrontendMessage as Frontend, ProtocolVersion};
 use quire_model::{Code, Error, Result, error, limits};
@@ -15,10 +17,16 @@ const READ_BYTES: usize = 8 << 10;
 const BUFFER_BYTES: usize = 64 << 10;
 /// For the end of a connection whose input is not being read.
 const LOOK_EVERY: Duration = Duration::from_millis(100);
+/// A lone client that answers within this is polled for as long, since waking an idle core can cost as much as a short
+/// statement. Among several, polling would only take time from the others.
+const QUICK: Duration = Duration::from_micros(150);
 /// Of a message that holds no statement and no value.
 pub(super) const SHORT_MESSAGE_BYTES: usize = 10_000;
 /// A message's kind, and its length.
 const HEAD_BYTES: usize = 5;
+
+/// How many times any connection has waited for its client.
+static WAITS: AtomicU64 = AtomicU64::new(0);
 
 pub(super) struct Link {
     pub socket: Socket,
@@ -28,6 +36,8 @@ pub(super) struct Link {
     pub is_broken: bool,
     /// The first byte of the last message.
     pub last_kind: u8,
+    /// The number of its last wait for the client, if that was [`QUICK`].
+    quick_wait: Option<u64>,
 }
 
 /// What the body of each kind of message holds: `s` text that ends with a NUL; `1` and `4` so many bytes; `h`, `o` and
@@ -84,7 +94,14 @@ pub(super) fn without_nul(text: &str) -> String {
 
 impl Link {
     pub fn new(socket: Socket) -> Self {
-        Self { socket, input: BytesMut::new(), output: BytesMut::new(), is_broken: false, last_kind: 0 }
+        Self {
+            socket,
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            is_broken: false,
+            last_kind: 0,
+            quick_wait: None,
+        }
     }
 
     pub fn broken(&mut self, cause: Error) -> Error {
@@ -102,6 +119,21 @@ impl Link {
             Ok(1..) => Ok(()),
             _ => Err(self.lost()),
         }
+    }
+
+    /// As [`Link::fill`], between two messages. Any other task or thread that has work goes first.
+    async fn await_client(&mut self) -> Result<()> {
+        let (began, number) = (Instant::now(), WAITS.fetch_add(1, Ordering::Relaxed) + 1);
+        let is_polled = self.quick_wait == Some(number - 1);
+        self.quick_wait = Some(number);
+        while is_polled && WAITS.load(Ordering::Relaxed) == number && began.elapsed() < QUICK {
+            if let Some(filled) = self.fill().now_or_never() {
+                return filled;
+            }
+            std::thread::yield_now();
+            tokio::task::yield_now().await;
+        }
+        self.fill().await.map(|()| self.quick_wait = (began.elapsed() < QUICK).then_some(number))
     }
 
     /// Returns only if the client leaves. What it sends meanwhile is kept.
@@ -165,6 +197,9 @@ impl Link {
     }
 
     pub async fn next(&mut self) -> Result<Frontend> {
+        if self.input.is_empty() {
+            self.await_client().await?;
+        }
         let limit = |kind| {
             layout(kind).map(|_| if b"QPBd".contains(&kind) { limits::MESSAGE_BYTES } else { SHORT_MESSAGE_BYTES })
         };
