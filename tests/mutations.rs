@@ -65,8 +65,8 @@ fn hunt(target: &str, cases: u64, make: impl Fn(&mut StdRng) -> Case, attempt: i
     let (seed, name, started) = (seed(), format!("mutated {target}"), Instant::now());
     let (mut random, mut found) = (StdRng::seed_from_u64(seed), BTreeMap::new());
     let memory = || memory_stats::memory_stats().map_or(0, |used| used.physical_mem);
-    for number in (0u64..).take_while(|number| seconds.map_or(*number < cases, |all| started.elapsed().as_secs() < all))
-    {
+    let mut number = 0;
+    while seconds.map_or(number < cases, |all| started.elapsed().as_secs() < all) {
         let (case, attempt) = (&make(&mut random), &attempt);
         let told = format!("QUIRE_TEST_SEED={seed}, {name}, case {number}: {}", case.told);
         std::thread::scope(|scope| {
@@ -85,7 +85,9 @@ fn hunt(target: &str, cases: u64, make: impl Fn(&mut StdRng) -> Case, attempt: i
         for [_, place, message] in PANICS.lock().extract_if(.., |panic| panic[0] == name) {
             found.entry(place).or_insert_with(|| format!("{told}\n{message}"));
         }
+        number += 1;
     }
+    println!("{name}: {number} cases");
     assert!(found.is_empty(), "{}", Vec::from_iter(found.into_values()).join("\n\n"));
 }
 

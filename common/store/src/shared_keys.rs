@@ -53,7 +53,7 @@ impl Lanes {
     async fn between(table: &TableReader, fields: &[Field], window: Window, low: &[u8], high: &[u8]) -> Result<Self> {
         let (files, mut lanes) = (&table.files, Self::default());
         for (part, rows) in table.parts.iter().enumerate() {
-            if rows.may_hold(fields, low, high) && rows.may_show(window) {
+            if rows.may_show(window) && rows.may_hold(fields, low, high) {
                 let mut cursor = KeyCursor::new(rows.index(files, fields).await?);
                 if cursor.seek(files, low).await? && compare_keys(&cursor.at.key, high).is_le() {
                     lanes.0.push(Box::new(Lane { cursor, part }));
