@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::search;
+use super::{effort, search};
 
 #[derive(Debug)]
 pub(super) struct Quire;
@@ -49,8 +49,15 @@ impl Dialect for Quire {
 
     /// A bare `WHEN` is no name, as in PostgreSQL. The limit on an expression's length relies on that.
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
+        effort::count_try();
         let is_bare = parser.peek_keyword(Keyword::WHEN) && parser.get_current_token().token != Token::Period;
         is_bare.then(|| parser.expected("an expression", parser.peek_token()))
+    }
+
+    /// The parser asks this at the start of each `SELECT`.
+    fn supports_from_first_select(&self) -> bool {
+        effort::count_try();
+        true
     }
 
     fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
@@ -64,7 +71,7 @@ impl Dialect for Quire {
     supports! {
         allow_extract_custom allow_extract_single_quotes supports_array_typedef_with_brackets
         supports_bitwise_shift_operators supports_comma_separated_trim supports_dictionary_syntax
-        supports_filter_during_aggregation supports_from_first_select supports_group_by_expr
+        supports_filter_during_aggregation supports_group_by_expr
         supports_insert_table_alias supports_interval_options supports_nested_comments supports_notnull_operator
         supports_numeric_literal_underscores supports_pipe_operator supports_select_wildcard_except
         supports_select_wildcard_exclude supports_select_wildcard_replace supports_string_escape_constant

@@ -3,6 +3,7 @@
 mod definitions;
 mod derived;
 mod dialect;
+mod effort;
 mod governance;
 mod qualifiers;
 mod search;
@@ -43,7 +44,7 @@ use crate::errors::Refused;
 
 /// Parses exactly one statement, which may end with a semicolon.
 pub fn parse(text: &str) -> Result<Parsed> {
-    parse_secrets_too(text).map_err(|refusal| secrets::quoting_none(text, refusal))
+    effort::bounded(|| parse_secrets_too(text)).map_err(|refusal| secrets::quoting_none(text, refusal))
 }
 
 fn parse_secrets_too(text: &str) -> Result<Parsed> {
@@ -66,16 +67,19 @@ fn parse_secrets_too(text: &str) -> Result<Parsed> {
 }
 
 fn parser(tokens: Vec<TokenWithSpan>) -> Parser<'static> {
+    effort::allow_for(tokens.len());
     // The parser counts a few steps for each level that a user sees.
     Parser::new(&dialect::Quire).with_recursion_limit(4 * limits::NESTING).with_tokens_with_locations(tokens)
 }
 
 /// Parses text that the catalog keeps.
 fn parse_stored<T>(text: &str, read: impl FnOnce(&mut Parser) -> Result<T>) -> Result<T> {
-    let mut parser = parser(tokens::read(text)?.0);
-    let parsed = read(&mut parser)?;
-    parser.expect_token(&Token::EOF).refused()?;
-    Ok(parsed)
+    effort::bounded(|| {
+        let mut parser = parser(tokens::read(text)?.0);
+        let parsed = read(&mut parser)?;
+        parser.expect_token(&Token::EOF).refused()?;
+        Ok(parsed)
+    })
 }
 
 pub(crate) fn stored_expression(text: &str) -> Result<Expr> {
