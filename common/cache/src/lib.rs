@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use arrow::array::ArrayRef;
 use bytes::Bytes;
 use foyer::{CacheBuilder, S3FifoConfig};
-use quire_model::{Result, refuse};
+use quire_model::{Result, error, refuse};
 use quire_proto::{BlocksReply, BlocksRequest, BlocksWanted, File};
 
 use self::blocks::{Blocks, Found};
@@ -59,16 +59,19 @@ fn numbers(range: &Range<u64>) -> Range<u32> {
     (range.start / BLOCK_BYTES as u64) as u32..end as u32
 }
 
-fn cut(found: &Found, range: &Range<u64>) -> Bytes {
-    let (start, end) = (range.start as usize, range.end as usize);
-    let pieces = numbers(range).map(|number| {
-        let (block, offset) = (&found[&number], number as usize * BLOCK_BYTES);
-        block.slice(start.saturating_sub(offset)..block.len().min(end - offset))
-    });
-    match &Vec::from_iter(pieces)[..] {
+/// What the block with this number holds of the range. `None` if the file is shorter than it is said to be.
+fn piece(block: &Bytes, number: u32, range: &Range<u64>) -> Option<Bytes> {
+    let offset = number as usize * BLOCK_BYTES;
+    let end = BLOCK_BYTES.min(range.end as usize - offset);
+    (end <= block.len()).then(|| block.slice((range.start as usize).saturating_sub(offset)..end))
+}
+
+fn cut(found: &Found, range: &Range<u64>) -> Option<Bytes> {
+    let pieces = numbers(range).map(|number| piece(&found[&number], number, range));
+    Some(match &pieces.collect::<Option<Vec<_>>>()?[..] {
         [only] => only.clone(),
         pieces => pieces.concat().into(),
-    }
+    })
 }
 
 impl Cache {
@@ -109,8 +112,9 @@ impl Cache {
 
     /// The bytes of each range. Blocks that are not held are fetched side by side, and neighbouring ones together.
     pub async fn read_all(&self, file: &File, ranges: &[Range<u64>]) -> Result<Vec<Bytes>> {
+        let past_the_end = || error!(Damaged, "{} is damaged: it refers to bytes past its end", file.path);
         if ranges.iter().any(|range| range.start > range.end || range.end > file.bytes) {
-            refuse!(Damaged, "{} is damaged: it refers to bytes past its end", file.path);
+            return Err(past_the_end());
         }
         if let Some(held) = ranges.iter().map(|range| self.in_one_block(file, range)).collect() {
             self.blocks.counts[0].add(ranges.iter().filter(|range| !range.is_empty()).count(), 0);
@@ -118,15 +122,14 @@ impl Cache {
         }
         let (held, fetches) = self.blocks.start(file, ranges.iter().flat_map(numbers).collect(), false);
         let found = if fetches.is_empty() { held } else { Box::pin(blocks::finish(held, fetches)).await? };
-        Ok(ranges.iter().map(|range| cut(&found, range)).collect())
+        ranges.iter().map(|range| cut(&found, range).ok_or_else(past_the_end)).collect()
     }
 
     /// The bytes of the range, if it is empty or lies in one block that memory holds.
     fn in_one_block(&self, file: &File, range: &Range<u64>) -> Option<Bytes> {
-        let (start, length) = (range.start as usize % BLOCK_BYTES, (range.end - range.start) as usize);
         match numbers(range) {
             none if none.is_empty() => Some(Bytes::new()),
-            one if one.len() == 1 => Some(self.blocks.local.in_memory(file, one.start)?.slice(start..start + length)),
+            one if one.len() == 1 => piece(&self.blocks.local.in_memory(file, one.start)?, one.start, range),
             _ => None,
         }
     }

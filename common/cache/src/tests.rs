@@ -53,6 +53,17 @@ async fn whole(cache: &Cache, file: &File) -> Result<Bytes> {
 }
 
 #[tokio::test]
+async fn a_file_that_is_shorter_than_it_is_said_to_be_is_damaged_whether_it_is_held_or_not() {
+    let store = Store::of(1);
+    let (cache, sound) = (store.cache(None).await, store.file("f"));
+    let longer = File { bytes: sound.bytes + 16, ..sound.clone() };
+    for range in [0..longer.bytes, 0..longer.bytes, sound.bytes + 8..longer.bytes] {
+        assert_eq!(cache.read_all(&longer, &[range]).await.unwrap_err().code, Code::Damaged);
+        store.check(&cache, &sound).await;
+    }
+}
+
+#[tokio::test]
 async fn any_range_is_right_and_each_block_is_fetched_once() {
     let store = Store::of(4);
     let (cache, file, contents) = (store.cache(None).await, store.file("f"), store.0.lock().clone());
