@@ -12,7 +12,7 @@ use quire_model::{Code, Error, Result, Type, refuse};
 
 use super::functions::{ANY_VECTOR, CAST_PREFIX, exact_decimal};
 use super::kernels;
-use crate::syntax::{OPERATORS, identifier, name_of};
+use crate::syntax::{OPERATORS, identifier, name_of, name_parts};
 
 /// Some spellings repeat their operands, so nesting them multiplies the tree.
 const MAX_COPIED_NODES: usize = 100_000;
@@ -30,9 +30,46 @@ impl Copies {
             ControlFlow::<()>::Continue(())
         });
         if self.0 > MAX_COPIED_NODES {
-            refuse!(TooComplex, "comparisons of rows or with lists are nested too deeply");
+            refuse!(TooComplex, "coalesce, CASE, BETWEEN, or comparisons of rows or with lists are nested too deeply");
         }
         Ok(())
+    }
+
+    /// For the copies that DataFusion will make. A copy of an operand has its own copies within.
+    fn charge_repeats(&mut self, expr: &Expr) -> Result<()> {
+        for operand in repeated_operands(expr) {
+            self.charge(operand, 1)?;
+            let within =
+                |inner: &Expr| self.charge_repeats(inner).err().map_or(ControlFlow::Continue(()), ControlFlow::Break);
+            ast::visit_expressions(operand, within).break_value().map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+}
+
+/// Those that DataFusion writes twice when it simplifies the expression, or plans twice.
+fn repeated_operands(expr: &Expr) -> Vec<&Expr> {
+    match expr {
+        Expr::Between { expr: value, .. } => vec![value],
+        Expr::Case { operand, conditions, .. } => {
+            let stop_at_case = |inner: &Expr| match inner {
+                Expr::Case { .. } => ControlFlow::Break(()),
+                _ => ControlFlow::Continue(()),
+            };
+            let tests = operand.as_deref().into_iter().chain(conditions.iter().map(|when| &when.condition));
+            tests.filter(|test| ast::visit_expressions(*test, stop_at_case).is_break()).collect()
+        }
+        Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. })
+            if name_parts(name).last().is_some_and(|name| ["coalesce", "nvl", "ifnull"].contains(&name.as_str())) =>
+        {
+            let before_last = list.args.iter().rev().skip(1);
+            let values = before_last.filter_map(|argument| match argument {
+                FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value),
+                _ => None,
+            });
+            values.collect()
+        }
+        _ => Vec::new(),
     }
 }
 
@@ -74,6 +111,7 @@ pub(super) fn respell(expr: &mut Expr, copies: &mut Copies) -> Result<()> {
         *expr = spelt_out;
         return Ok(());
     }
+    copies.charge_repeats(expr)?;
     crate::postgres::respell(expr);
     super::lists::respell(expr);
     super::json::mark_choice(expr);
