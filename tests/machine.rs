@@ -217,8 +217,9 @@ impl Objects for Handle {
             Ok(state.objects.get(path).cloned())
         });
         object?
+            .filter(|object| range.end <= object.len() as u64)
             .map(|object| object.slice(range.start as usize..range.end as usize))
-            .ok_or_else(|| error!(Damaged, "{path} is missing"))
+            .ok_or_else(|| error!(Damaged, "{path} is missing, or cut short"))
     }
 
     async fn create(&self, path: &str, contents: Bytes) -> Result<Bytes> {

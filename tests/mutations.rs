@@ -47,11 +47,12 @@ fn note_panics() {
     let usual = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| match std::thread::current().name() {
         Some(name) if name.starts_with("mutated ") => {
-            if Backtrace::force_capture().to_string().contains("guarded") {
+            let backtrace = Backtrace::force_capture().to_string();
+            if backtrace.contains("guarded") {
                 return;
             }
             let place = panic.location().map(ToString::to_string).unwrap_or_default();
-            PANICS.lock().push([name.into(), place, panic.to_string()]);
+            PANICS.lock().push([name.into(), place, format!("{panic}\n{backtrace}")]);
         }
         _ => usual(panic),
     }));

@@ -59,8 +59,7 @@ pub async fn take(
     let starts = move |file: File| ranges(objects.as_ref(), &file).zip(std::iter::repeat(Arc::new(file)));
     let read = move |(range, file): (Range<u64>, Arc<File>)| {
         let (_pinned, files) = (&pinned, files.clone());
-        let known = at_hand.get(&file.path).filter(|whole| whole.len() as u64 == file.bytes);
-        let known = known.map(|whole| whole.slice(range.start as usize..range.end as usize));
+        let known = at_hand.get(&file.path).map(|whole| whole.slice(range.start as usize..range.end as usize));
         // On a task of its own, so that it does not run out of time while the caller is slow to read.
         tokio::spawn(Trace::current().over(async move {
             let contents = if let Some(known) = known { known } else { read_own(&files, &file, range).await? };
