@@ -154,7 +154,7 @@ fn mapping(table: &Table, new: &NewConsumer) -> Result<Vec<Mapped>> {
     // `MAP` may repeat what `IDENTITY` says, which is all that it can say of a table with no other field.
     let others = new.map.iter().map(|(path, field)| (path, field)).filter(|pair| !pairs.contains(pair));
     pairs.extend(Vec::from_iter(others));
-    let inputs = Input::all(table, pairs.iter().map(|(_, field)| field.as_str()))?;
+    let inputs = Input::listed(table, pairs.iter().map(|(_, field)| field.as_str()))?;
     if inputs.iter().any(|input| input.is(SystemField::Source.id())) {
         refuse!(Generated, "a consumer sets _source itself, to the message's topic and offset");
     }

@@ -28,7 +28,7 @@ pub(super) async fn source_rows(
         // With no list of fields, short rows fill the first ones.
         let inputs = match names {
             [] => Input::all(table, table.given_fields().take(width).map(|field| field.name.as_str()))?,
-            names => Input::listed(table, names)?,
+            names => Input::listed(table, names.iter().map(String::as_str))?,
         };
         if inputs.len() != width {
             let has_embedded = names.is_empty() && table.fields.iter().any(|field| field.embedding.is_some());

@@ -63,7 +63,7 @@ fn new_version(scope: &Scope, table: &Table, alias: &str, change: &Assignments) 
         true => column(alias, &scope.as_stored(field).name),
         false => column(alias, &field.name),
     };
-    let assigned = Input::all(table, change.values.iter().map(|(name, _)| name.as_str()))?;
+    let assigned = Input::listed(table, change.values.iter().map(|(name, _)| name.as_str()))?;
     if let Some(end) = PERIOD.into_iter().find(|end| assigned.iter().any(|input| input.is(end.id()))) {
         refuse!(
             Generated,

@@ -60,9 +60,9 @@ impl Input {
         names.map(input).collect()
     }
 
-    /// For names that an `INSERT` lists. A collection would keep a misspelt label in `doc`, and give the row the default.
-    pub fn listed(table: &Table, names: &[String]) -> Result<Vec<Self>> {
-        let inputs = Self::all(table, names.iter().map(String::as_str))?;
+    /// For names that a statement lists. A collection would keep a misspelt label in `doc`, and leave the row without it.
+    pub fn listed<'a>(table: &Table, names: impl Iterator<Item = &'a str>) -> Result<Vec<Self>> {
+        let inputs = Self::all(table, names)?;
         for input in &inputs {
             if let Self::Undeclared(name) = input
                 && let Some(meant) = SystemField::nearly_named(name)
