@@ -12,6 +12,7 @@ use quire_model::envelope::Format;
 use quire_model::{Result, error};
 use quire_proto::{CoordinatorState, Definition};
 use quire_store::claims;
+use quire_store::layout::numbers_in;
 use quire_store::objects::Objects;
 use tokio::sync::{Mutex, watch};
 
@@ -51,14 +52,8 @@ fn definition_path(generation: u64, version: u64) -> String {
     format!("{FOLDER}/{generation}-{version}.definition")
 }
 
-/// The numbers in an object's name, if it has this ending.
-fn numbers<const N: usize>(path: &str, ending: &str) -> Option<[u64; N]> {
-    let numbers = path.rsplit_once('/')?.1.strip_suffix(ending)?.split('-').map(|number| number.parse().ok());
-    numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
-}
-
 async fn states(objects: &dyn Objects) -> Result<Vec<Place>> {
-    let named = objects.list(STATES).await?.into_iter().filter_map(|object| numbers(&object.path, ".state"));
+    let named = objects.list(STATES).await?.into_iter().filter_map(|object| numbers_in(&object.path, ".state"));
     Ok(named.map(|[generation, index, version]| Place { generation, index, version }).collect())
 }
 
@@ -66,7 +61,7 @@ async fn states(objects: &dyn Objects) -> Result<Vec<Place>> {
 async fn delete_replaced(objects: &dyn Objects, mut states: Vec<Place>, new: Place) -> Result<()> {
     states.retain(|state| *state < new);
     if states.iter().any(|state| state.generation < new.generation) {
-        let is_earlier = |path: &String| numbers(path, ".definition").is_some_and(|[its, _]| its < new.generation);
+        let is_earlier = |path: &String| numbers_in(path, ".definition").is_some_and(|[its, _]| its < new.generation);
         let paths = objects.list(FOLDER).await?.into_iter().map(|object| object.path);
         objects.delete(&Vec::from_iter(paths.filter(is_earlier))).await?;
     }

@@ -5,6 +5,7 @@ use quire_model::envelope::Format;
 use quire_model::{Result, refuse};
 use quire_proto::Cluster;
 
+use crate::layout::numbers_in;
 use crate::objects::Objects;
 
 const FORMAT: Format = Format { magic: *b"QCLU", version: 1 };
@@ -21,8 +22,8 @@ async fn read(objects: &dyn Objects, generation: u64) -> Result<Option<Cluster>>
 
 pub async fn latest(objects: &dyn Objects) -> Result<Option<Cluster>> {
     let listed = objects.list(FOLDER).await?;
-    match listed.iter().filter_map(|object| object.path.rsplit_once('/')?.1.parse().ok()).max() {
-        Some(generation) => read(objects, generation).await,
+    match listed.iter().filter_map(|object| numbers_in(&object.path, "")).max() {
+        Some([generation]) => read(objects, generation).await,
         None => Ok(None),
     }
 }

@@ -19,6 +19,12 @@ pub fn origin(path: &str) -> Option<(BranchId, Epoch)> {
     Some((BranchId(branch.parse().ok()?), Epoch(name.split_once('-')?.0.parse().ok()?)))
 }
 
+/// The numbers that make up the last part of a path, between hyphens and before this ending.
+pub fn numbers_in<const N: usize>(path: &str, ending: &str) -> Option<[u64; N]> {
+    let numbers = path.rsplit_once('/')?.1.strip_suffix(ending)?.split('-').map(|number| number.parse().ok());
+    numbers.collect::<Option<Vec<_>>>()?.try_into().ok()
+}
+
 /// All that a manifest lists.
 pub fn files_in(manifest: &Manifest) -> impl Iterator<Item = &File> {
     manifest.tables.values().flat_map(|table| {

@@ -10,6 +10,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use quire_model::envelope::{CHECKSUM_BYTES, Format, HEADER_BYTES};
 use quire_model::{BranchId, Code, Epoch, Result, error, refuse};
 
+use crate::layout::numbers_in;
 use crate::objects::{Listed, Objects};
 
 pub const FOLDER: &str = "wal";
@@ -101,7 +102,7 @@ pub(crate) async fn frames(objects: &dyn Objects, from: Place) -> Result<Vec<Byt
 async fn numbers(objects: &dyn Objects, within: Place) -> Result<(BTreeSet<u64>, Option<u64>)> {
     let listed = objects.list(&format!("{FOLDER}/{}/{}", within.branch, within.epoch)).await?;
     let seals = listed.iter().filter(|object| object.bytes == SEAL_BYTES);
-    let seal = seals.filter_map(|object| object.path.rsplit_once('/')?.1.parse().ok()).min();
+    let seal = seals.filter_map(|object| numbers_in(&object.path, "")).map(|[number]| number).min();
     Ok((listed.iter().filter_map(Place::of_frame).map(|place| place.number).collect(), seal))
 }
 

@@ -12,6 +12,7 @@ use quire_model::{Result, error, refuse};
 use quire_proto::{AuditHead, AuditRun};
 use sha2::{Digest, Sha256};
 
+use crate::layout::numbers_in;
 use crate::objects::Objects;
 
 const FORMAT: Format = Format { magic: *b"QAUD", version: 1 };
@@ -22,8 +23,7 @@ pub(super) fn folder(chain: &str) -> String {
 
 /// The records that the object at this path holds.
 pub(super) fn span(path: &str) -> Option<Range<u64>> {
-    let (first, end) = path.rsplit_once('/')?.1.strip_suffix(".audit")?.split_once('-')?;
-    Some(first.parse().ok()?..end.parse().ok()?)
+    numbers_in(path, ".audit").map(|[first, end]| first..end)
 }
 
 fn hash_after(before: &AuditHead, records: &[Bytes]) -> Bytes {
