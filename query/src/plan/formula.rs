@@ -24,20 +24,27 @@ use crate::running::rows_at_once;
 use crate::spread::Codec;
 
 /// An expression over the columns of a batch, with no subquery.
-pub(crate) struct Formula(Arc<dyn PhysicalExpr>);
+pub(crate) struct Formula {
+    expression: Arc<dyn PhysicalExpr>,
+    rows_at_once: usize,
+}
 
 impl Formula {
+    fn of(expression: Arc<dyn PhysicalExpr>) -> Self {
+        Self { rows_at_once: rows_at_once(&expression), expression }
+    }
+
     pub fn new(engine: &Engine, expression: Expr, schema: &DFSchema) -> Result<Self> {
         if let Some(place) = expression.try_as_col().and_then(|column| schema.maybe_index_of_column(column)) {
             return Ok(Self::column(schema.field(place).name(), place));
         }
         // Some functions, such as `coalesce`, exist only until they are folded.
         let expression = folded(expression, schema).refused()?;
-        engine.state.create_physical_expr(expression, schema).map(Self).refused()
+        engine.state.create_physical_expr(expression, schema).map(Self::of).refused()
     }
 
     fn column(name: &str, place: usize) -> Self {
-        Self(Arc::new(Column::new(name, place)))
+        Self::of(Arc::new(Column::new(name, place)))
     }
 
     /// For batches of exactly these fields.
@@ -49,19 +56,19 @@ impl Formula {
     }
 
     pub fn pack(&self, codec: &Codec) -> Result<Bytes> {
-        Ok(serialize_physical_expr(&self.0, codec).refused()?.encode_to_vec().into())
+        Ok(serialize_physical_expr(&self.expression, codec).refused()?.encode_to_vec().into())
     }
 
     pub fn unpack(packed: Bytes, schema: &Schema, task: &TaskContext, codec: &Codec) -> Result<Self> {
         let sent = Message::decode(packed).map_err(|cause| error!(Protocol, "a peer's expression: {cause}"))?;
-        parse_physical_expr(&sent, task, schema, codec).map(Self).refused()
+        parse_physical_expr(&sent, task, schema, codec).map(Self::of).refused()
     }
 
     pub fn evaluate(&self, rows: &RecordBatch) -> Result<ArrayRef> {
-        let of =
-            |rows: &RecordBatch| self.0.evaluate(rows).and_then(|values| values.into_array(rows.num_rows())).refused();
-        let count = rows.num_rows();
-        let most = if count > 1 { rows_at_once(&self.0) } else { count };
+        let of = |rows: &RecordBatch| {
+            self.expression.evaluate(rows).and_then(|values| values.into_array(rows.num_rows())).refused()
+        };
+        let (count, most) = (rows.num_rows(), self.rows_at_once);
         if count <= most {
             return of(rows);
         }

@@ -22,11 +22,8 @@ use serde_json::value::RawValue;
 use super::expressions::{is_untyped, type_of};
 use super::functions::Cast;
 use super::kernels::Kernel;
-use super::spellings::taken;
-use crate::syntax::name_parts;
+use super::spellings::{COALESCE, is_call_of, taken};
 
-/// The functions that return one of their arguments.
-const CHOOSERS: [&str; 4] = ["coalesce", "nullif", "nvl", "ifnull"];
 /// The operator that [`mark_choice`] writes. No plan holds it.
 const CHOSEN: &str = "\u{1f}chosen";
 
@@ -46,9 +43,7 @@ pub(super) const KERNELS: [Kernel; 5] = [JOINED, WITHOUT, CONTAINS, HAS_ANY, HAS
 pub(super) fn mark_choice(expr: &mut ast::Expr) {
     let is_choice = match &*expr {
         ast::Expr::Case { .. } => true,
-        ast::Expr::Function(call) => {
-            name_parts(&call.name).last().is_some_and(|name| CHOOSERS.contains(&name.as_str()))
-        }
+        ast::Expr::Function(call) => is_call_of(call, &COALESCE) || is_call_of(call, &["nullif"]),
         _ => false,
     };
     if is_choice {

@@ -18,6 +18,8 @@ use crate::syntax::{OPERATORS, identifier, name_of, name_parts};
 const MAX_COPIED_NODES: usize = 100_000;
 const MAX_ROW_WIDTH: usize = 64;
 const MAX_ROWS_IN_LIST: usize = 1_000;
+/// The names of the function that returns its first argument that is not NULL.
+pub(super) const COALESCE: [&str; 3] = ["coalesce", "nvl", "ifnull"];
 
 /// Counts the nodes that spellings have added to one statement.
 #[derive(Default)]
@@ -47,6 +49,10 @@ impl Copies {
     }
 }
 
+pub(super) fn is_call_of(call: &ast::Function, names: &[&str]) -> bool {
+    name_parts(&call.name).last().is_some_and(|name| names.contains(&name.as_str()))
+}
+
 /// Those that DataFusion writes twice when it simplifies the expression, or plans twice.
 fn repeated_operands(expr: &Expr) -> Vec<&Expr> {
     match expr {
@@ -59,8 +65,8 @@ fn repeated_operands(expr: &Expr) -> Vec<&Expr> {
             let tests = operand.as_deref().into_iter().chain(conditions.iter().map(|when| &when.condition));
             tests.filter(|test| ast::visit_expressions(*test, stop_at_case).is_break()).collect()
         }
-        Expr::Function(ast::Function { name, args: FunctionArguments::List(list), .. })
-            if name_parts(name).last().is_some_and(|name| ["coalesce", "nvl", "ifnull"].contains(&name.as_str())) =>
+        Expr::Function(call @ ast::Function { args: FunctionArguments::List(list), .. })
+            if is_call_of(call, &COALESCE) =>
         {
             let before_last = list.args.iter().rev().skip(1);
             let values = before_last.filter_map(|argument| match argument {
