@@ -19,7 +19,7 @@ use url::Url;
 
 use crate::arguments::{Backup, Restore};
 use crate::client::Client;
-use crate::print::counted;
+use crate::print::{counted, say, warn};
 use crate::progress::Bar;
 
 /// For one call to a bucket, with its retries.
@@ -43,7 +43,9 @@ fn existing(url: &Url) -> Result<Store> {
 }
 
 fn told(Copied { time, files, bytes, held_files, faults }: Copied, began: Instant) -> String {
-    faults.iter().for_each(|fault| eprintln!("warning: the audit is copied as it was found: {}", printable(fault)));
+    faults
+        .iter()
+        .for_each(|fault| warn(&format!("warning: the audit is copied as it was found: {}", printable(fault))));
     let (files, held, seconds) =
         (counted(files as u64, "file"), counted(held_files as u64, "file"), began.elapsed().as_secs_f64());
     format!(
@@ -94,9 +96,9 @@ pub async fn back_up(Backup { to, connect }: Backup) -> Result<()> {
     client.close().await;
     let copied = copied?;
     let has_unread = copied.held_files > 0;
-    println!("backed up {}", told(copied, began));
+    say(&format!("backed up {}", told(copied, began)))?;
     if has_unread {
-        println!("of those, only the lengths were compared; to verify them, run: quire check {}", shown(&to));
+        say(&format!("of those, only the lengths were compared; to verify them, run: quire check {}", shown(&to)))?;
     }
     Ok(())
 }
@@ -118,8 +120,8 @@ pub async fn restore(Restore { from, data, object_store }: Restore) -> Result<()
     };
     let copied = async { backup::restore(&source, &target?, &Bar::or_lines()).await }.await;
     let copied = copied.map_err(|cause| cause.within(format_args!("restoring {} to {name}", shown(&from))))?;
-    println!("restored {}", told(copied, began));
-    println!("start new nodes on {name}; its consumers are stopped until ALTER … CONSUMER … START");
+    say(&format!("restored {}", told(copied, began)))?;
+    say(&format!("start new nodes on {name}; its consumers are stopped until ALTER … CONSUMER … START"))?;
     Ok(())
 }
 
@@ -131,14 +133,14 @@ pub async fn check(url: &Url) -> Result<()> {
     let Findings { sound, unused, has_catalog, is_settled, faults } =
         findings.await.map_err(|cause| cause.within(shown(url)))?;
     let (files, bytes) = (counted(sound.len() as u64, "file"), HumanBytes(sound.values().sum()));
-    println!("verified {files} ({bytes}), and passed over {unused} that nothing refers to");
+    say(&format!("verified {files} ({bytes}), and passed over {unused} that nothing refers to"))?;
     if !has_catalog {
-        println!("found no catalog, so a missing file could go unnoticed; a backup has one");
+        say("found no catalog, so a missing file could go unnoticed; a backup has one")?;
     }
     if !is_settled {
-        println!("the store kept changing, so its newest files may not have been verified");
+        say("the store kept changing, so its newest files may not have been verified")?;
     }
-    faults.iter().for_each(|fault| println!("{}", printable(fault)));
+    faults.iter().try_for_each(|fault| say(&printable(fault)))?;
     match faults.first() {
         Some(first) => {
             refuse!(Damaged, "{} has {}, such as: {first}", shown(url), counted(faults.len() as u64, "fault"))

@@ -7,6 +7,7 @@ use quire_reader::syntax;
 
 use crate::arguments::{Connect, Format};
 use crate::client::Client;
+use crate::print::say;
 use crate::shell;
 use crate::sql::Runner;
 
@@ -25,12 +26,12 @@ async fn tour(runner: &mut Runner) -> Result<()> {
     let mut rest = TOUR;
     for statement in syntax::split(TOUR).complete {
         let (comments, after) = rest.split_once(statement).unwrap_or_default();
-        println!("{}{statement};", comments.strip_prefix(";\n").unwrap_or(comments));
+        say(&format!("{}{statement};", comments.strip_prefix(";\n").unwrap_or(comments)))?;
         runner.statement(statement).await?;
         rest = after;
     }
     if stdin().is_terminal() && stdout().is_terminal() {
-        println!("\nThe tables are yours until you leave.");
+        say("\nThe tables are yours until you leave.")?;
         shell::run(runner).await?;
     }
     Ok(())

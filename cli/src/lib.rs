@@ -1,5 +1,8 @@
 //! The `quire` program: its configuration, the wiring of a node's roles, and its client commands.
 
+// `println!` panics once the reader of a pipe has left. `print::say` and `print::warn` do not.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
 pub mod arguments;
 mod backup;
 pub mod client;

@@ -18,14 +18,15 @@ use tokio::task::spawn_blocking;
 
 use crate::arguments;
 use crate::client::Client;
-use crate::print::counted;
+use crate::print::{counted, say};
 use crate::progress::Bar;
 
 pub async fn run(arguments: arguments::Load) -> Result<()> {
     let mut client = Client::connect(&arguments.connect).await?;
     let outcome = load(&mut client, arguments).await;
     client.close().await;
-    outcome.map(|summary| println!("{summary}"))
+    let summary = outcome?;
+    say(&summary).map_err(|cause| cause.within(format_args!("{summary}, but cannot print that")))
 }
 
 async fn load(client: &mut Client, arguments: arguments::Load) -> Result<String> {

@@ -15,7 +15,8 @@ pub fn start(command: &Command) -> Result<(), String> {
     let given = std::env::var("QUIRE_LOG").ok().filter(|given| !given.is_empty());
     let filter =
         EnvFilter::try_new(given.as_deref().unwrap_or(usual)).map_err(|cause| format!("QUIRE_LOG: {cause}"))?;
-    let log = tracing_subscriber::fmt().with_env_filter(filter).with_writer(stderr);
+    // Its report of a failed write would go to standard error too, and panic there.
+    let log = tracing_subscriber::fmt().log_internal_errors(false).with_env_filter(filter).with_writer(stderr);
     match format {
         LogFormat::Text => log.with_ansi(stderr().is_terminal()).init(),
         LogFormat::Json => log.json().flatten_event(true).with_span_list(false).init(),

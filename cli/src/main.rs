@@ -1,3 +1,4 @@
+use std::io::{Write, stderr};
 use std::process::ExitCode;
 
 use quire_cli::{arguments, logs};
@@ -13,6 +14,6 @@ fn main() -> ExitCode {
         Ok(Err(refusal)) => (refusal.to_string(), 1),
         Err(wrong_use) => (wrong_use, 2),
     };
-    eprintln!("error: {}", names::printable(&cause));
+    _ = writeln!(stderr(), "error: {}", names::printable(&cause));
     status.into()
 }

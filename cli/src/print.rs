@@ -1,6 +1,6 @@
 //! Prints results. Whatever a value holds, it stays text: it steers no terminal, and is no spreadsheet's formula.
 
-use std::io::{BufWriter, IsTerminal, Write, stdout};
+use std::io::{BufWriter, IsTerminal, Write, stderr, stdout};
 use std::time::Instant;
 
 use arrow::datatypes::Schema;
@@ -8,9 +8,9 @@ use comfy_table::{CellAlignment, ContentArrangement, Table, presets};
 use futures::TryStreamExt;
 use indicatif::HumanCount;
 use quire_doors::formats;
-use quire_model::Result;
 use quire_model::convert::Written;
 use quire_model::names::printable;
+use quire_model::{Code, Error, Result};
 
 use crate::arguments::Format;
 use crate::client::Answer;
@@ -22,7 +22,29 @@ pub fn counted(count: u64, thing: &str) -> String {
     format!("{} {thing}{}", HumanCount(count), if count == 1 { "" } else { "s" })
 }
 
-pub async fn print(Answer { mut rows, access_path }: Answer, format: Format, started: Instant) -> Result<()> {
+/// A reader that has had enough, such as `head`, neither stops a command nor changes its exit code.
+fn even_if_unread(printed: Result<()>) -> Result<()> {
+    match printed {
+        Err(cause) if cause.code == Code::Io && cause.message.starts_with("Broken pipe") => Ok(()),
+        other => other,
+    }
+}
+
+/// A line on standard output.
+pub fn say(line: &str) -> Result<()> {
+    even_if_unread(writeln!(stdout(), "{line}").map_err(Error::from))
+}
+
+/// A line on standard error. If that fails, there is nowhere to report it.
+pub fn warn(line: &str) {
+    _ = writeln!(stderr(), "{line}");
+}
+
+pub async fn print(answer: Answer, format: Format, started: Instant) -> Result<()> {
+    even_if_unread(print_rows(answer, format, started).await)
+}
+
+async fn print_rows(Answer { mut rows, access_path }: Answer, format: Format, started: Instant) -> Result<()> {
     let (mut out, schema) = (BufWriter::new(stdout()), rows.schema.clone());
     if schema.fields().is_empty() {
         return Ok(if format == Format::Table { writeln!(out, "ok").and_then(|()| out.flush()) } else { Ok(()) }?);

@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use quire_model::Progress;
 
+use crate::print::warn;
+
 const LINE_EVERY: Duration = Duration::from_secs(10);
 
 pub struct Bar {
@@ -34,7 +36,7 @@ impl Bar {
         {
             *last = Instant::now();
             let (done, all) = (HumanBytes(self.bar.position()), HumanBytes(self.bar.length().unwrap_or(0)));
-            eprintln!("{}: {done} of {all}", self.bar.message());
+            warn(&format!("{}: {done} of {all}", self.bar.message()));
         }
     }
 }

@@ -8,6 +8,7 @@ use quire_reader::syntax;
 use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 
+use crate::print::{say, warn};
 use crate::sql::Runner;
 
 const HELP: &str = "End a statement with a semicolon. Ctrl-C cancels, and Ctrl-D or \\q leaves.\n\\d lists the tables, and \\d NAME describes one.";
@@ -25,7 +26,7 @@ pub(crate) async fn run(runner: &mut Runner) -> Result<()> {
         .map_err(broken)?;
     // The shell works without a history, as it must on its first run.
     let history = history_file().inspect(|file| drop(editor.load_history(file)));
-    println!("{HELP}");
+    say(HELP)?;
     let mut typed = String::new();
     loop {
         match tokio::task::block_in_place(|| editor.readline(if typed.is_empty() { "quire> " } else { "  ...> " })) {
@@ -40,7 +41,7 @@ pub(crate) async fn run(runner: &mut Runner) -> Result<()> {
             (("\\d" | "\\dt", ""), _) => vec!["INFO FOR DATABASE".to_owned()],
             (("\\d", table), _) => vec![format!("INFO FOR TABLE {table}")],
             ((word, _), _) if word.starts_with('\\') || command == "help" => {
-                println!("{HELP}");
+                say(HELP)?;
                 Vec::new()
             }
             (_, script) if script.rest.is_some() => continue,
@@ -56,7 +57,7 @@ pub(crate) async fn run(runner: &mut Runner) -> Result<()> {
                 _ = tokio::signal::ctrl_c() => Err(error!(Cancelled, "cancelled; a write has taken effect whole or not at all")),
             };
             if let Err(refusal) = outcome {
-                eprintln!("error: {}", printable(&refusal.to_string()));
+                warn(&format!("error: {}", printable(&refusal.to_string())));
                 break;
             }
         }

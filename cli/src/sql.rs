@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use quire_doors::parameters;
 use quire_model::names::shown;
-use quire_model::{Code, Error, Result, refuse};
+use quire_model::{Error, Result, refuse};
 use quire_reader::syntax::{self, Control, Statement};
 
 use crate::arguments::{Format, Sql};
@@ -32,27 +32,40 @@ pub async fn run(arguments: Sql) -> Result<()> {
         }
         (None, None) => (!stdin().is_terminal()).then(|| std::io::read_to_string(stdin())).transpose()?,
     };
+    if let Some(script) = script.as_ref().filter(|_| arguments.has_param_flag) {
+        check_used(script, &arguments.param)?;
+    }
     let mut runner = Runner {
         client: Client::connect(&arguments.connect).await?,
         format: arguments.format,
         parameters: arguments.param,
     };
     let outcome = match script {
-        Some(script) => runner.script(script.trim_start_matches('\u{feff}')).await,
+        Some(script) => runner.script(&script).await,
         None => shell::run(&mut runner).await,
     };
     runner.client.close().await;
-    // Whoever was reading, such as `head`, has had enough.
-    outcome.or_else(|cause| {
-        if cause.code == Code::Io && cause.message.starts_with("Broken pipe") { Ok(()) } else { Err(cause) }
-    })
+    outcome
+}
+
+fn statements_of(text: &str) -> Vec<&str> {
+    let script = syntax::split(text.trim_start_matches('\u{feff}'));
+    script.complete.into_iter().chain(script.rest).collect()
+}
+
+/// Refuses a value that no statement takes. A script that does not parse is left for the server to refuse.
+fn check_used(script: &str, given: &[(String, String)]) -> Result<()> {
+    let names = statements_of(script).into_iter().map(|text| syntax::parse(text).map(|parsed| parsed.parameters));
+    match names.collect::<Result<Vec<_>>>() {
+        Ok(names) => parameters::check_used(&names.concat(), given.iter().map(|(name, _)| name)),
+        Err(_) => Ok(()),
+    }
 }
 
 impl Runner {
     /// Stops at the first statement that is refused.
     async fn script(&mut self, text: &str) -> Result<()> {
-        let script = syntax::split(text);
-        let statements: Vec<_> = script.complete.into_iter().chain(script.rest).collect();
+        let statements = statements_of(text);
         for (number, statement) in (1..).zip(&statements) {
             self.statement(statement).await.map_err(|mut refusal| {
                 if statements.len() > 1 {

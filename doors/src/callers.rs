@@ -57,14 +57,24 @@ pub(crate) async fn log_in(reader: &Reader, call: &Parts, proof: Proof, door: &'
     Ok(connection)
 }
 
+/// A header may be repeated, as some drivers do, but only with the same value.
 pub(crate) fn settings(headers: &HeaderMap) -> Result<Vec<(String, String)>> {
-    let ours = headers.iter().filter_map(|(name, value)| Some((name.as_str().strip_prefix("x-quire-")?, value)));
-    let setting = |(name, value): (&str, &axum::http::HeaderValue)| {
+    let mut settings = Vec::<(String, String)>::new();
+    for (header, value) in headers {
+        let name = match header.as_str() {
+            usual @ "idempotency-key" => Some(usual),
+            other => other.strip_prefix("x-quire-"),
+        };
+        let Some(name) = name.map(|name| name.replace('-', "_")) else { continue };
         let value =
-            str::from_utf8(value.as_bytes()).map_err(|_| error!(BadEncoding, "header x-quire-{name} is not UTF-8"))?;
-        Ok((name.replace('-', "_"), value.to_owned()))
-    };
-    ours.map(setting).collect()
+            str::from_utf8(value.as_bytes()).map_err(|_| error!(BadEncoding, "header {header} is not UTF-8"))?;
+        match settings.iter().find(|(earlier, _)| *earlier == name) {
+            None => settings.push((name, value.to_owned())),
+            Some((_, earlier)) if earlier == value => {}
+            Some(_) => return Err(error!(BadParameter, "the headers give the setting {name} two different values")),
+        }
+    }
+    Ok(settings)
 }
 
 /// Refuses a statement whose whole effect is on a connection, for a caller who has none.
@@ -137,5 +147,17 @@ mod tests {
             (USER_AGENT, "x".parse().unwrap()),
         ]);
         assert_eq!(settings(&headers).unwrap(), [("result_cache".to_owned(), "off".to_owned())]);
+    }
+
+    #[test]
+    fn a_setting_has_one_value() {
+        let read = |headers: [(&str, &str); 2]| {
+            settings(&HeaderMap::from_iter(headers.map(|(name, value)| {
+                (name.parse::<HeaderName>().unwrap(), value.parse::<axum::http::HeaderValue>().unwrap())
+            })))
+        };
+        assert_eq!(read([("x-quire-branch", "a"); 2]).unwrap(), [("branch".to_owned(), "a".to_owned())]);
+        assert!(read([("x-quire-branch", "a"), ("x-quire-branch", "b")]).is_err());
+        assert!(read([("x-quire-idempotency-key", "a"), ("idempotency-key", "b")]).is_err());
     }
 }

@@ -40,6 +40,15 @@ pub(crate) fn check_count(names: &[String], given: usize) -> Result<()> {
     Ok(())
 }
 
+/// Refuses a value whose name is not among the parameters.
+pub fn check_used<'a>(names: &[String], given: impl IntoIterator<Item = &'a String>) -> Result<()> {
+    let wanted = HashSet::<&str>::from_iter(names.iter().map(|name| bare(name)));
+    if let Some(name) = given.into_iter().find(|name| !wanted.contains(bare(name))) {
+        refuse!(UnknownParameter, "a value is given for {}, which is no parameter of the SQL", shown(name));
+    }
+    Ok(())
+}
+
 /// `given` is a list, an object or null.
 pub fn from_json(names: &[String], given: &str) -> Result<Option<RecordBatch>> {
     let read = serde_json::Deserializer::from_str(given).deserialize_any(Picker(names));
@@ -47,8 +56,10 @@ pub fn from_json(names: &[String], given: &str) -> Result<Option<RecordBatch>> {
         Given::List(values, count) => {
             check_count(names, count).and_then(|()| row(values.into_iter().map(|value| json_value(value.get()))))
         }
-        Given::Named(named) => {
-            row(by_name(names, |name| named.get(name))?.into_iter().map(|value| json_value(value.get())))
+        Given::Named(named, unused) => {
+            let values = by_name(names, |name| named.get(name))?;
+            check_used(names, unused.as_ref())?;
+            row(values.into_iter().map(|value| json_value(value.get())))
         }
     }
 }
@@ -56,7 +67,8 @@ pub fn from_json(names: &[String], given: &str) -> Result<Option<RecordBatch>> {
 enum Given<'a> {
     /// With how many there were.
     List(Vec<&'a RawValue>, usize),
-    Named(HashMap<String, &'a RawValue>),
+    /// With the first name that no parameter has.
+    Named(HashMap<String, &'a RawValue>, Option<String>),
 }
 
 /// Keeps only the values that these parameters could take, however many are given.
@@ -84,10 +96,15 @@ impl<'a> Visitor<'a> for Picker<'_> {
 
     fn visit_map<A: MapAccess<'a>>(self, mut members: A) -> Result<Given<'a>, A::Error> {
         let (wanted, mut named) = (HashSet::<&str>::from_iter(self.0.iter().map(|name| bare(name))), HashMap::new());
-        while let Some((name, value)) = members.next_entry::<String, _>()? {
-            named.extend(wanted.contains(bare(&name)).then_some((name, value)));
+        let mut unused = None;
+        while let Some((name, value)) = members.next_entry::<String, &RawValue>()? {
+            if wanted.contains(bare(&name)) {
+                named.insert(name, value);
+            } else {
+                unused = unused.or(Some(name));
+            }
         }
-        Ok(Given::Named(named))
+        Ok(Given::Named(named, unused))
     }
 }
 

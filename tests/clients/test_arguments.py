@@ -25,7 +25,14 @@ def test_one_file_configures_a_node_and_its_clients(program):
 
 @pytest.mark.parametrize(
     ("text", "named"),
-    [('durabilty = "sync"', '"durability"'), ('memory-limit = "lots"', "lots"), ("data = ", "quire.toml")],
+    [
+        ('durabilty = "sync"', '"durability"'),
+        ('memory-limit = "lots"', "lots"),
+        ("data = ", "quire.toml"),
+        ('data = ["a", "b"]', "one plain value"),
+        ('data = {path = "a"}', "one plain value"),
+        ('log-format = "text"\nlog_format = "json"', "twice"),
+    ],
 )
 def test_a_bad_configuration_is_wrong_use(program, text, named):
     (program.folder / "quire.toml").write_text(text)
@@ -47,6 +54,12 @@ def test_a_bad_configuration_is_wrong_use(program, text, named):
         "sql --url=grpc://127.0.0.1:1 --tls-ca=ca.pem",
         "mcp --url=grpc://127.0.0.1:1 --tls-ca=ca.pem",
         "mcp --url=grpc://127.0.0.1:1 --data=folder",
+        "sql --url=grpc://ada@127.0.0.1:1",
+        "sql --url=grpc://127.0.0.1:1/shop",
+        "sql --memory-limit=64MiB",
+        "cluster status --acl-budget=1",
+        "sql --data=folder --tls-ca=ca.pem",
+        "restore file:///missing --data=folder --object-store=file:///missing",
         "sql --format=xml",
         "sql -c FLUSH -f script.sql",
         "sql --param n=unquoted",
@@ -88,3 +101,14 @@ def test_a_server_that_is_not_there_is_named(quire):
         deaf.bind(("127.0.0.1", 0))
         url = f"grpc://127.0.0.1:{deaf.getsockname()[1]}"
         assert url in quire.refusal("sql", "--url", url, "-c", "SELECT 1")
+
+
+def test_a_client_refuses_a_misspelt_variable_and_passes_over_a_node_s(quire):
+    assert "QUIRE_DATABASE" in quire.having(QUIRE_DATABSE="d").refusal("sql", "-c", "SELECT 1", status=2)
+    assert quire.having(QUIRE_MEMORY_LIMIT="64MiB", QUIRE_BIN="quire").records("SELECT 1 AS n") == [{"n": 1}]
+
+
+@pytest.mark.parametrize("ending", ["?x=1", "#x"])
+def test_a_store_s_url_ends_with_its_path(quire, ending):
+    assert "no query or fragment" in quire.refusal("backup", (quire.folder / "copy").as_uri() + ending)
+    assert not (quire.folder / "copy").exists()

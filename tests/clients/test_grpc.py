@@ -157,3 +157,8 @@ def test_a_list_parameter_takes_the_type_that_holds_all_its_items(doors):
     mixed = {"list": {"values": [{"int": "1"}, {"float": 2.5}]}}
     [reply] = doors.grpc("Execute", {"sql": "SELECT $1 AS v", "params": [mixed]})
     assert reply["rows"] == [{"values": [{"list": {"values": [{"float": 1}, {"float": 2.5}]}}]}]
+
+
+def test_a_named_value_needs_a_parameter(doors):
+    with refused("42P02"):
+        doors.grpc("Execute", {"sql": "SELECT $a", "named_params": {"a": {"int": 1}, "b": {"int": 2}}})

@@ -200,3 +200,15 @@ def test_an_upload_with_a_refused_setting_is_audited_once(doors, db):
     assert ada.post("/v1/tables/t/rows", {"x-quire-act-as": "root"}, json=[{"n": 1}]).status_code == 403
     entries = db.rows("SELECT statement, sqlstate FROM system.audit WHERE principal = ?", [ada.user])
     assert entries == [('COPY "t" FROM STDIN', "42501")]
+
+
+def test_what_a_request_gives_is_used_or_refused(doors):
+    for path in ("/v1/sql?database=other", "/mcp?database=other"):
+        assert problem(doors.post(path, json={"sql": "SELECT 1"})) == (400, "22023")
+    assert problem(sql(doors, "SELECT $a", {"a": 1, "b": 2})) == (400, "42P02")
+
+
+def test_the_usual_idempotency_header_makes_a_repeat_write_once(doors, db):
+    db.run("CREATE TABLE t (k int)")
+    first, again = (sql(doors, "INSERT INTO t VALUES (1)", **{"Idempotency-Key": "once"}).json() for _ in range(2))
+    assert first == again and db.value("SELECT count(*) FROM t") == 1

@@ -2,8 +2,12 @@
 
 import csv
 import io
+import os
+import subprocess
 
 import pytest
+
+from program import PATIENCE_SECONDS
 
 
 def test_a_table_ends_with_its_row_count_and_access_path(quire):
@@ -76,3 +80,25 @@ def test_the_demo_runs_the_tour_and_leaves_no_files(program):
 def test_a_refused_login_starts_with_its_own_code(quire):
     assert "08P01" not in (message := quire.having(QUIRE_PASSWORD="wrong").refusal("sql", "-c", "SELECT 1"))
     assert "[28P01]" in message
+
+
+def test_an_unused_parameter_is_refused_before_any_statement_runs(quire, db):
+    message = quire.refusal("sql", "-c", "DEFINE TABLE t (n int); SELECT $a", "--param=a=1", "--param=b=2")
+    assert "[42P02]" in message and '"b"' in message and db.tables() == []
+    assert quire.having(QUIRE_PARAM="b=2").records("SELECT 1 AS n") == [{"n": 1}]
+
+
+def test_a_command_whose_output_nobody_reads_does_all_its_work(quire, db):
+    def status(*arguments):
+        reading, writing = os.pipe()
+        os.close(reading)
+        with os.fdopen(writing, "w") as unread:
+            how = {"cwd": quire.folder, "env": quire.environment, "stdout": unread, "stderr": unread}
+            return subprocess.run([quire.binary, *arguments], timeout=PATIENCE_SECONDS, **how).returncode
+
+    (quire.folder / "rows.csv").write_text("n\n1\n")
+    assert status("load", "rows.csv", "--into=t", "--create") == 0
+    assert status("sql", "-c", "SELECT * FROM t; INSERT INTO t VALUES (2)") == 0
+    assert db.value("SELECT sum(n) FROM t") == 3
+    assert status("cluster", "status") == 0
+    assert status("sql", "-c", "SELEKT") == 1

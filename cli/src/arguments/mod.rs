@@ -281,6 +281,9 @@ pub struct Sql {
     /// A value for $NAME or $1, such as low=5 or city='"Oslo"'
     #[arg(long, value_name = "NAME=JSON", value_parser = parameter)]
     pub param: Vec<(String, String)>,
+    /// Values from the environment or the configuration file serve many scripts, so they may go unused.
+    #[arg(skip)]
+    pub has_param_flag: bool,
     /// How rows are printed
     #[arg(long, default_value = "table")]
     pub format: Format,
@@ -364,8 +367,9 @@ pub fn lease(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn url(text: &str) -> Result<String, &'static str> {
+    let is_bare = |address: &str| !address.trim_end_matches('/').contains(['@', '/', '?', '#']);
     match text.split_once("://") {
-        Some(("grpc" | "grpc+tcp" | "grpc+tls", _)) => Ok(text.into()),
+        Some(("grpc" | "grpc+tcp" | "grpc+tls", address)) if is_bare(address) => Ok(text.into()),
         _ => Err("expected grpc://HOST:PORT or grpc+tls://HOST:PORT"),
     }
 }

@@ -1,5 +1,6 @@
 //! Reads the arguments. A flag beats its environment variable, which beats its key in the configuration file.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
@@ -37,18 +38,26 @@ pub fn parse() -> Command {
     if let Some(connect) = connect_of(&mut command) {
         choose_node(connect, given).unwrap_or_else(|cause| program.error(ErrorKind::ArgumentConflict, cause).exit());
     }
-    if matches!(command, Command::Serve(_)) {
-        check_variables(&program).unwrap_or_else(|cause| program.error(ErrorKind::UnknownArgument, cause).exit());
+    check_variables(&program).unwrap_or_else(|cause| program.error(ErrorKind::UnknownArgument, cause).exit());
+    if let Command::Sql(sql) = &mut command {
+        sql.has_param_flag = is_flag(given, "param");
     }
     if let Command::Restore(Restore { object_store: store @ Some(_), .. }) = &mut command {
         // A node's environment may name its store, which is not where one who types --data wants the backup.
         match (given.value_source("data"), given.value_source("object_store")) {
+            (Some(ValueSource::CommandLine), Some(ValueSource::CommandLine)) => {
+                program.error(ErrorKind::ArgumentConflict, "give --data or --object-store, not both").exit()
+            }
             (data, store) if data <= store => {}
             _ => *store = None,
         }
     }
     check_pairs(&mut command).unwrap_or_else(|cause| program.error(ErrorKind::MissingRequiredArgument, cause).exit());
     command
+}
+
+fn is_flag(given: &ArgMatches, id: &str) -> bool {
+    given.value_source(id) == Some(ValueSource::CommandLine)
 }
 
 /// A variable that is nearly one of Quire's is taken for a misspelling. Others may be a script's own, or Kubernetes's.
@@ -109,33 +118,54 @@ fn check_pairs(command: &mut Command) -> Result<(), &'static str> {
 }
 
 /// A server's configuration may name both a folder and a URL; then the more specific source wins, or else the URL.
-fn choose_node(connect: &mut Connect, given: &ArgMatches) -> Result<(), &'static str> {
+/// A flag that only the other would use is refused.
+fn choose_node(connect: &mut Connect, given: &ArgMatches) -> Result<(), String> {
     match (given.value_source("data"), given.value_source("url")) {
         (Some(ValueSource::CommandLine), Some(ValueSource::CommandLine)) => {
-            return Err("give --url or --data, not both");
+            return Err("give --url or --data, not both".into());
         }
         (data, url) if data > url => connect.url = None,
         _ => connect.data = None,
     }
-    Ok(())
+    let for_server = ["tls_cert", "tls_key", "tls_ca"];
+    let for_folder = ["object_store", "memory_limit", "cache_size", "spill_limit", "acl_budget"];
+    let (unused, why) = match connect.data {
+        Some(_) => (for_server.as_slice(), "has no use with --data"),
+        None => (for_folder.as_slice(), "needs --data"),
+    };
+    match unused.iter().find(|id| is_flag(given, id)) {
+        Some(id) => Err(format!("--{} {why}", id.replace('_', "-"))),
+        None => Ok(()),
+    }
 }
 
 /// The program with the file's values as its defaults.
 fn configured(mut program: clap::Command, text: &str) -> Result<clap::Command, String> {
     let all = program.get_subcommands().flat_map(clap::Command::get_arguments);
     let flags: Vec<_> = all.filter_map(|argument| argument.get_long().map(str::to_owned)).collect();
+    let mut seen = HashSet::new();
     for (key, value) in text.parse::<toml::Table>().map_err(|cause| cause.to_string())? {
         let flag = key.replace('_', "-");
         if !flags.contains(&flag) {
             return Err(format!("there is no setting {key:?}{}", suggestion(&flag, &flags)));
         }
         let items = value.as_array().map_or(std::slice::from_ref(&value), Vec::as_slice);
+        if !seen.insert(flag.clone()) {
+            return Err(format!("the setting {key:?} is given twice"));
+        }
+        let takes_list = program.get_subcommands().flat_map(clap::Command::get_arguments).any(|argument| {
+            argument.get_long() == Some(flag.as_str()) && matches!(argument.get_action(), ArgAction::Append)
+        });
+        if (value.is_array() && !takes_list) || items.iter().any(|item| item.is_array() || item.is_table()) {
+            let shape = if takes_list { "a list of plain values" } else { "one plain value" };
+            return Err(format!("the setting {key:?} takes {shape}"));
+        }
         let values: Vec<_> =
             items.iter().map(|item| item.as_str().map_or_else(|| item.to_string(), str::to_owned)).collect();
         let with_default = |argument: clap::Arg| match argument.get_action() {
             _ if argument.get_long() != Some(&flag) => argument,
             ArgAction::Append => argument.default_values(values.clone()),
-            _ => argument.required(false).default_value(values.join(",")),
+            _ => argument.required(false).default_value(values.concat()),
         };
         program = program.mut_subcommands(|command| command.mut_args(with_default));
     }

@@ -92,6 +92,12 @@ impl Store {
     pub fn at(url: &Url, patience: Duration) -> Result<Self> {
         let unusable =
             |cause: &dyn std::fmt::Display| error!(BadParameter, "the object store's URL cannot be used: {cause}");
+        if url.query().is_some() || url.fragment().is_some() {
+            return Err(unusable(&"it takes no query or fragment; in a name, write ? as %3F and # as %23"));
+        }
+        if !url.username().is_empty() || url.password().is_some() || url.port().is_some() {
+            return Err(unusable(&"it takes no user, password or port; set the AWS_* or GOOGLE_* variables"));
+        }
         let backoff = BackoffConfig { init_backoff: patience / 200, max_backoff: patience / 10, base: 2.0 };
         let retry = RetryConfig { backoff, max_retries: RETRIES, retry_timeout: patience };
         let bucket: Result<Arc<dyn ObjectStore>, _> = match url.scheme() {

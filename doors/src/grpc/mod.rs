@@ -73,9 +73,11 @@ impl Quire for Service {
                 parameters::check_count(names, params.len())?;
                 parameters::row(params.iter().map(values::parameter))
             }
-            (true, _) => parameters::row(
-                parameters::by_name(names, |name| named_params.get(name))?.into_iter().map(values::parameter),
-            ),
+            (true, _) => {
+                let given = parameters::by_name(names, |name| named_params.get(name))?;
+                parameters::check_used(names, named_params.keys())?;
+                parameters::row(given.into_iter().map(values::parameter))
+            }
             _ => Err(error!(BadParameter, "give params or named_params, not both")),
         };
         let outcome = visitor.execute(visitor.request(&sql, bind).map_err(status)?).await.map_err(status)?;

@@ -16,7 +16,7 @@ use axum::extract::{Request, State};
 use axum::http::header::{AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::request::Parts;
 use axum::http::{HeaderValue, StatusCode};
-use axum::middleware::{Next, from_fn_with_state, map_response};
+use axum::middleware::{Next, from_fn, from_fn_with_state, map_response};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
@@ -86,6 +86,7 @@ impl Door {
     pub async fn serve(self: Arc<Self>, port: Port, stop: CancellationToken) -> Result<()> {
         let api = OpenApiRouter::with_openapi(<Api as utoipa::OpenApi>::openapi())
             .routes(routes!(sql::sql))
+            .route_layer(from_fn(without_query))
             .routes(routes!(rows::rows));
         let api = api.route_layer(from_fn_with_state((self.clone(), DOOR), admit));
         let (api, mut document) =
@@ -98,6 +99,7 @@ impl Door {
         }
         let mcp = Router::new()
             .route_service("/mcp", mcp::service())
+            .route_layer(from_fn(without_query))
             .route_layer(from_fn_with_state((self.clone(), mcp::DOOR), admit));
         let refusing = |status, text: &'static str| {
             async move || Problem::with(status, error!(Protocol, "{text}; see /openapi.json"))
@@ -140,6 +142,14 @@ async fn metrics(State(door): State<Arc<Door>>) -> impl IntoResponse {
 async fn without_sniffing(mut response: Response) -> Response {
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     response
+}
+
+/// Whoever writes `?database=x` must not be served from another database.
+async fn without_query(request: Request, next: Next) -> Result<Response, Problem> {
+    if request.uri().query().is_some_and(|query| !query.is_empty()) {
+        return Err(error!(BadParameter, "this path takes no query string; a setting is an x-quire-… header").into());
+    }
+    Ok(next.run(request).await)
 }
 
 /// Finds the caller before any of the request's body is read.

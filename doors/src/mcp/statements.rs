@@ -141,9 +141,9 @@ impl Search {
             self.limit.unwrap_or(USUAL_LIMIT),
             if self.as_of.is_some() { "AS OF $as_of" } else { "" }
         );
-        database
-            .run(&sql, &json!({"query": self.query, "vector": self.vector, "as_of": self.as_of}).to_string(), false)
-            .await
+        let all = [("query", json!(self.query)), ("vector", json!(self.vector)), ("as_of", json!(self.as_of))];
+        let given = Value::from_iter(all.into_iter().filter(|(_, value)| !value.is_null()));
+        database.run(&sql, &given.to_string(), false).await
     }
 }
 
