@@ -66,6 +66,9 @@ impl<'a> Context<'a> {
             Some((path, clauses)) => (path.clone(), clauses.as_slice()),
             None => (written.clone(), [].as_slice()),
         };
+        if scope.is_of_rule && !clauses.is_empty() {
+            refuse!(NotSupported, "a policy or a mask reads tables as they are now, and takes no clause of time");
+        }
         let parts: Vec<_> = path.iter().map(String::as_str).collect();
         let parts =
             parts.strip_prefix(&[&*scope.settings.location.database]).filter(|rest| rest.len() == 2).unwrap_or(&parts);
@@ -77,6 +80,11 @@ impl<'a> Context<'a> {
         };
         if of_postgres.is_some() || matches!(parts, ["system", _]) {
             scope.notes.used_the_moment();
+            // A time in the settings is not refused, so that a driver can still read the catalogs.
+            let follows_as_of = matches!(parts, ["system", "commits" | "dead_letters"]);
+            if !clauses.is_empty() || (scope.as_of.is_some() && !follows_as_of) {
+                refuse!(NotSupported, "table {} takes no clause of time", shown(&path.join(".")));
+            }
         }
         match of_postgres {
             Some(Found::Table(table)) => return Ok(provider_as_source(table)),
@@ -85,8 +93,7 @@ impl<'a> Context<'a> {
         }
         let name = match parts {
             [name] | ["public", name] => *name,
-            ["system", name] if clauses.is_empty() => return system::table(scope, name).map(provider_as_source),
-            ["system", _] => refuse!(NotSupported, "a table of schema system takes no clause of time"),
+            ["system", name] => return system::table(scope, name).map(provider_as_source),
             [schema, name]
                 if let Some((portion, command)) = self.planner.target
                     && *schema == target_schema(scope) =>

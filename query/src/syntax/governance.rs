@@ -82,6 +82,15 @@ pub enum Clause {
 pub struct Password(String);
 
 impl Password {
+    /// PostgreSQL would take a hash for the hash of the password. Here it would itself become the password.
+    fn new(text: String) -> Result<Self> {
+        let is_md5 = |digits: &str| digits.len() == 32 && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
+        if text.starts_with("SCRAM-SHA-256$") || text.strip_prefix("md5").is_some_and(is_md5) {
+            refuse!(NotSupported, "a password cannot be given as a hash, as psql's \\password does; give it as it is");
+        }
+        Ok(Self(text))
+    }
+
     pub fn verifier(&self) -> Verifier {
         password::verifier(&self.0)
     }
@@ -192,7 +201,7 @@ fn clause(parser: &mut Parser) -> Result<Option<Clause>> {
     let words = ["PASSWORD", "ROLES", "TENANT", "CLEARANCE", "ATTRIBUTES", "DISABLE", "ENABLE"];
     Ok(Some(match words.into_iter().find(|word| take(parser, word)) {
         None => return Ok(None),
-        Some("PASSWORD") => Clause::Password(text_or_null(parser, "password")?.map(Password)),
+        Some("PASSWORD") => Clause::Password(text_or_null(parser, "password")?.map(Password::new).transpose()?),
         Some("ROLES") => Clause::Roles(list(parser, next_name)?),
         Some("TENANT") => Clause::Tenant(text_or_null(parser, "tenant")?),
         Some("CLEARANCE") => match level(&next_name(parser)?.to_lowercase()) {
@@ -212,6 +221,7 @@ fn attribute(parser: &mut Parser) -> Result<(String, Vec<String>)> {
         let (sign, token) = (if parser.consume_token(&Token::Minus) { "-" } else { "" }, parser.next_token());
         match &token.token {
             Token::Number(digits, _) => Ok(format!("{sign}{digits}")),
+            _ if !sign.is_empty() => parser.expected("a number", token.clone()).refused(),
             truth if is_word(truth, "true") || is_word(truth, "false") => Ok(truth.to_string().to_lowercase()),
             other => text_of(other).map_or_else(|| parser.expected("a value", token.clone()).refused(), Ok),
         }

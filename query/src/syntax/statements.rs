@@ -3,13 +3,14 @@
 use datafusion::sql::sqlparser::ast::{Query, SetExpr};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
+use quire_model::convert::text::boolean;
 use quire_model::names::{shown, suggestion};
-use quire_model::{Code, Result, refuse};
+use quire_model::{Code, Result, error, refuse};
 
 use super::tokens::{is_word, likely_fault};
 use super::{
     Action, Definition, OnConflict, Select, Source, Span, Statement, Subject, Write, bracketed, definitions, expect,
-    governance, list, next_name, next_table, settings, streams, take, times, transactions, writes,
+    governance, list, next_name, next_table, settings, streams, take, text_of, times, transactions, writes,
 };
 use crate::errors::Refused;
 
@@ -22,6 +23,24 @@ const VERBS: [&str; 32] = [
 /// The first words of SQL statements that Quire does not run.
 const OTHER_VERBS: [&str; 10] =
     ["prepare", "execute", "listen", "notify", "merge", "call", "do", "lock", "comment", "table"];
+
+const VACUUM_OPTIONS: [&str; 15] = [
+    "full",
+    "freeze",
+    "verbose",
+    "analyze",
+    "analyse",
+    "disable_page_skipping",
+    "skip_locked",
+    "index_cleanup",
+    "process_main",
+    "process_toast",
+    "truncate",
+    "parallel",
+    "skip_database_stats",
+    "only_database_stats",
+    "buffer_usage_limit",
+];
 
 pub(super) fn verb(tokens: &[TokenWithSpan]) -> String {
     let mut words = tokens.iter().take(5).map(|token| token.token.to_string().to_uppercase());
@@ -199,12 +218,33 @@ fn is_write(query: &Query) -> bool {
     matches!(*query.body, SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_))
 }
 
+/// The name of an option of `EXPLAIN` or `VACUUM`, and its value or `on`.
+fn option(parser: &mut Parser) -> Result<(String, String)> {
+    let name = next_name(parser)?;
+    if matches!(parser.peek_token_ref().token, Token::Comma | Token::RParen) {
+        return Ok((name, "on".into()));
+    }
+    let value = parser.next_token().token;
+    Ok((name, text_of(&value).unwrap_or_else(|| value.to_string())))
+}
+
 fn explain(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
     let (mut analyze, mut verbose) = (take(parser, "ANALYZE"), take(parser, "VERBOSE"));
-    let has_options = ["analyze", "verbose"].iter().any(|option| is_word(&parser.peek_nth_token_ref(1).token, option));
-    if has_options && parser.peek_token_ref().token == Token::LParen {
-        let options = super::bracketed(parser, next_name)?;
-        (analyze, verbose) = (options.contains(&"analyze".into()), options.contains(&"verbose".into()));
+    let ahead = &parser.peek_nth_token_ref(1).token;
+    let starts_query = *ahead == Token::LParen || VERBS.iter().chain(&OTHER_VERBS).any(|verb| is_word(ahead, verb));
+    if !(analyze || verbose || starts_query) {
+        for (name, value) in bracketed(parser, option)? {
+            let switch = || boolean(&value).ok_or_else(|| error!(Syntax, "{name} is on or off, not {}", shown(&value)));
+            match name.as_str() {
+                "analyze" | "analyse" => analyze = switch()?,
+                "verbose" => verbose = switch()?,
+                // They choose among figures of PostgreSQL's own.
+                "buffers" | "costs" | "settings" | "summary" | "timing" | "wal" => drop(switch()?),
+                "format" if value.eq_ignore_ascii_case("text") => {}
+                "format" => refuse!(NotSupported, "the FORMAT of EXPLAIN is always text"),
+                _ => refuse!(Syntax, "EXPLAIN has no option {}", shown(&name)),
+            }
+        }
     }
     let is_nested = is_word(&parser.peek_token_ref().token, "explain");
     match (!is_nested).then(|| statement(text, parser, with_provenance)).transpose()? {
@@ -215,10 +255,10 @@ fn explain(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<Sta
 
 /// It has nothing to do, but is read, so that a statement after a forgotten semicolon is not passed over.
 fn vacuum(parser: &mut Parser) -> Result<Statement> {
-    bracketed(parser, |parser| {
-        next_name(parser)?;
-        Ok((!matches!(parser.peek_token_ref().token, Token::Comma | Token::RParen)).then(|| parser.advance_token()))
-    })?;
+    let options = bracketed(parser, option)?;
+    if let Some((name, _)) = options.iter().find(|(name, _)| !VACUUM_OPTIONS.contains(&name.as_str())) {
+        refuse!(Syntax, "VACUUM and ANALYZE have no option {}{}", shown(name), suggestion(name, VACUUM_OPTIONS));
+    }
     while ["FULL", "FREEZE", "VERBOSE", "ANALYZE", "ANALYSE"].iter().any(|word| take(parser, word)) {}
     if parser.peek_token_ref().token != Token::EOF {
         list(parser, |parser| next_table(parser).and_then(|_| bracketed(parser, next_name)))?;
@@ -234,5 +274,11 @@ mod tests {
     fn a_field_is_not_taken_for_an_option_of_explain() {
         let parsed = parse("EXPLAIN ANALYZE SELECT verbose FROM t").unwrap();
         assert!(matches!(parsed.statement, Statement::Explain { analyze: true, verbose: false, .. }));
+    }
+
+    #[test]
+    fn an_option_of_explain_can_be_switched_off() {
+        let parsed = parse("EXPLAIN (COSTS off, ANALYZE false, VERBOSE, FORMAT TEXT) (SELECT 1)").unwrap();
+        assert!(matches!(parsed.statement, Statement::Explain { analyze: false, verbose: true, .. }));
     }
 }

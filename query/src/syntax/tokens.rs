@@ -2,6 +2,7 @@
 
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::tokenizer::{Location, Token, TokenWithSpan, Tokenizer};
+use quire_model::names::shown;
 use quire_model::{Error, Result, error, limits, refuse};
 
 use super::dialect::Quire;
@@ -22,7 +23,8 @@ pub(super) fn read(text: &str) -> Result<(Vec<TokenWithSpan>, Vec<String>)> {
     }
     let tokens = Tokenizer::new(&Quire, text).tokenize_with_location();
     let mut tokens = tokens.map_err(|cause| error!(Syntax, "syntax error: {cause}"))?;
-    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_)));
+    settle_numbers(&mut tokens)?;
+    tokens.retain(|token| !matches!(token.token, Token::Whitespace(_) | Token::EOF));
     while tokens.pop_if(|last| last.token == Token::SemiColon).is_some() {}
     if tokens.iter().any(|token| token.token == Token::SemiColon) {
         refuse!(Syntax, "a request holds one statement; send these one by one");
@@ -31,6 +33,45 @@ pub(super) fn read(text: &str) -> Result<(Vec<TokenWithSpan>, Vec<String>)> {
     let parameters = number_parameters(&mut tokens)?;
     let tokens = with_outputs(drops_as_selects(super::qualifiers::dropped(tokens)));
     Ok((super::times::lift(super::search::join(tokens)?)?, parameters))
+}
+
+/// Makes decimal numbers of `0x10`, `0o7` and `0b11`, and refuses other letters that touch a number, which the parser
+/// would take for its name. The tokens must still have their whitespace. A word that joins its number becomes `EOF`.
+fn settle_numbers(tokens: &mut [TokenWithSpan]) -> Result<()> {
+    for place in 0..tokens.len() {
+        let (start, end) = (tokens[place].span.start, tokens[place].span.end);
+        let letters = match tokens.get(place + 1).map(|next| &next.token) {
+            Some(Token::Word(word)) if word.quote_style.is_none() => word.value.as_str(),
+            _ => "",
+        };
+        let written = match &tokens[place].token {
+            Token::Number(digits, true) => format!("{digits}L{letters}"),
+            Token::Number(digits, false) if !letters.is_empty() => format!("{digits}{letters}"),
+            // Only its width tells `0x10` from the bytes `x'10'`.
+            Token::HexStringLiteral(digits)
+                if end == Location::new(start.line, start.column + 2 + digits.chars().count() as u64) =>
+            {
+                format!("0x{digits}{letters}")
+            }
+            _ => continue,
+        };
+        let Some(number) = prefixed_integer(&written) else {
+            refuse!(Syntax, "syntax error: {} is not a number", shown(&written));
+        };
+        if !letters.is_empty() {
+            (tokens[place].span.end, tokens[place + 1].token) = (tokens[place + 1].span.end, Token::EOF);
+        }
+        tokens[place].token = Token::Number(number.to_string(), false);
+    }
+    Ok(())
+}
+
+fn prefixed_integer(written: &str) -> Option<u128> {
+    let (prefix, digits) = written.split_at_checked(2)?;
+    let (_, radix) =
+        [("0x", 16), ("0o", 8), ("0b", 2)].into_iter().find(|(known, _)| prefix.eq_ignore_ascii_case(known))?;
+    let is_well_grouped = !digits.ends_with('_') && !digits.contains("__");
+    u128::from_str_radix(&digits.replace('_', ""), radix).ok().filter(|_| is_well_grouped)
 }
 
 /// Gives each `EXISTS (SELECT FROM …)` an output, which PostgreSQL does not ask for and the parser does.

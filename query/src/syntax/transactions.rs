@@ -40,19 +40,19 @@ pub(super) fn control(verb: &str, parser: &mut Parser) -> Result<Control> {
         "start" => expect(parser, "TRANSACTION")?,
         _ => drop(take(parser, "WORK") || take(parser, "TRANSACTION")),
     }
-    if !take(parser, "AND NO CHAIN") && take(parser, "AND CHAIN") {
-        refuse!(NotSupported, "AND CHAIN is not supported; send BEGIN again");
-    }
     Ok(match verb {
         "begin" | "start" => Control::Begin(modes(parser)?),
-        "commit" | "end" => Control::Commit,
         "rollback" if take(parser, "TO") => Control::RollbackTo(savepoint(parser)?),
+        _ if !take(parser, "AND NO CHAIN") && take(parser, "AND CHAIN") => {
+            refuse!(NotSupported, "AND CHAIN is not supported; send BEGIN again")
+        }
+        "commit" | "end" => Control::Commit,
         _ => Control::Rollback,
     })
 }
 
 pub(super) fn modes(parser: &mut Parser) -> Result<Modes> {
-    let mut modes = Modes::default();
+    let (mut modes, mut follows_comma) = (Modes::default(), false);
     loop {
         if take(parser, "ISOLATION LEVEL") {
             let Some(level) = ISOLATION_LEVELS.iter().position(|level| take(parser, level)) else {
@@ -61,9 +61,9 @@ pub(super) fn modes(parser: &mut Parser) -> Result<Modes> {
             modes.is_serializable = Some(level == 0);
         } else if let Some(mode) = ["READ ONLY", "READ WRITE"].iter().position(|mode| take(parser, mode)) {
             modes.is_read_only = Some(mode == 0);
-        } else if !(take(parser, "DEFERRABLE") || take(parser, "NOT DEFERRABLE") || parser.consume_token(&Token::Comma))
-        {
-            return Ok(modes);
+        } else if !(take(parser, "DEFERRABLE") || take(parser, "NOT DEFERRABLE")) {
+            return if follows_comma { parser.expected("a mode", parser.peek_token()).refused() } else { Ok(modes) };
         }
+        follows_comma = parser.consume_token(&Token::Comma);
     }
 }

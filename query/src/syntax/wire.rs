@@ -126,7 +126,7 @@ fn copy(parser: &mut Parser, tokens: &[TokenWithSpan]) -> Result<(Wire, Rest)> {
         let fields = bracketed(parser, next_name)?;
         if take(parser, "FROM") {
             take(parser, "STDIN").then_some(()).ok_or_else(no_file)?;
-            let (table, (format, upserts)) = (own_table(&name)?, options(parser)?);
+            let (table, (format, upserts)) = (own_table(&name)?, options(parser, true)?);
             let fill = Statement::Fill(Fill::appending(table, upserts));
             return Ok((Wire::CopyIn { fields, format }, Rest::Statement(fill.into())));
         }
@@ -137,7 +137,7 @@ fn copy(parser: &mut Parser, tokens: &[TokenWithSpan]) -> Result<(Wire, Rest)> {
     };
     expect(parser, "TO")?;
     take(parser, "STDOUT").then_some(()).ok_or_else(no_file)?;
-    Ok((Wire::CopyOut(options(parser)?.0), Rest::Tokens(query)))
+    Ok((Wire::CopyOut(options(parser, false)?.0), Rest::Tokens(query)))
 }
 
 /// An option's name, and its value or `on`.
@@ -157,7 +157,7 @@ fn option(parser: &mut Parser, is_bracketed: bool) -> Result<(String, String)> {
 }
 
 /// In brackets, or in the older form without. Also says whether the rows are upserted.
-fn options(parser: &mut Parser) -> Result<(CopyFormat, bool)> {
+fn options(parser: &mut Parser, is_in: bool) -> Result<(CopyFormat, bool)> {
     take(parser, "WITH");
     let mut given = bracketed(parser, |parser| option(parser, true))?;
     while matches!(parser.peek_token_ref().token, Token::Word(_)) {
@@ -168,14 +168,20 @@ fn options(parser: &mut Parser) -> Result<(CopyFormat, bool)> {
     }
     let (mut kind, mut null, mut marks) = (CopyKind::Text, None, [None; 3]);
     let (mut has_header, mut quotes_all, mut upserts) = (false, false, false);
+    let mut named = Vec::<String>::new();
     for (name, value) in given {
+        let subject = if ["csv", "binary"].contains(&name.as_str()) { "format".to_owned() } else { name.clone() };
+        if named.contains(&subject) {
+            refuse!(Syntax, "COPY's {subject} is given twice");
+        }
+        named.push(subject);
         let wanted = |what: &str| error!(BadParameter, "COPY's {name} is {what}, not {}", shown(&value));
         let switch = || text::boolean(&value).ok_or_else(|| wanted("on or off"));
         let mark = ["delimiter", "quote", "escape"].iter().position(|mark| *mark == name);
         match (name.as_str(), value.to_lowercase().as_str(), value.as_bytes()) {
             ("format", "text", _) => kind = CopyKind::Text,
-            ("format", "csv", _) | ("csv", ..) => kind = CopyKind::Csv,
-            ("format", "binary", _) | ("binary", ..) => kind = CopyKind::Binary,
+            ("format", "csv", _) | ("csv", "on", _) => kind = CopyKind::Csv,
+            ("format", "binary", _) | ("binary", "on", _) => kind = CopyKind::Binary,
             ("format", ..) => return Err(wanted("text, csv or binary")),
             (_, _, [byte]) if let Some(mark) = mark.filter(|_| !b"\r\n".contains(byte)) => marks[mark] = Some(*byte),
             _ if mark.is_some() => return Err(wanted("one ASCII character, and no line end")),
@@ -187,6 +193,17 @@ fn options(parser: &mut Parser) -> Result<(CopyFormat, bool)> {
             ("encoding", "utf8" | "utf-8" | "unicode", _) | ("on_error", "stop", _) => {}
             _ => refuse!(NotSupported, "COPY does not take the option {} as {}", shown(&name), shown(&value)),
         }
+    }
+    for name in &named {
+        let needed = match name.as_str() {
+            "upsert" | "freeze" | "on_error" if !is_in => "FROM STDIN",
+            "force_quote" if is_in => "TO STDOUT",
+            "quote" | "escape" | "force_quote" if kind != CopyKind::Csv => "FORMAT csv",
+            "delimiter" | "null" if kind == CopyKind::Binary => "FORMAT text or csv",
+            "header" if has_header && kind == CopyKind::Binary => "FORMAT text or csv",
+            _ => continue,
+        };
+        refuse!(NotSupported, "COPY takes {name} only with {needed}");
     }
     let (delimiter, usual_null) = if kind == CopyKind::Csv { (b',', "") } else { (b'\t', "\\N") };
     let (delimiter, quote) = (marks[0].unwrap_or(delimiter), marks[1].unwrap_or(b'"'));
@@ -200,4 +217,25 @@ fn options(parser: &mut Parser) -> Result<(CopyFormat, bool)> {
     }
     let escape = marks[2].unwrap_or(quote);
     Ok((CopyFormat { kind, delimiter, null, has_header, quote, escape, quotes_all }, upserts))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn copy_refuses_an_option_that_would_do_nothing() {
+        for (rest, wanted) in [
+            ("TO STDOUT (FORMAT csv, QUOTE '|', FORCE_QUOTE *)", None),
+            ("FROM STDIN (FORMAT binary, HEADER false, FREEZE, UPSERT)", None),
+            ("TO STDOUT (UPSERT)", Some("0A000")),
+            ("TO STDOUT (FORMAT text, QUOTE 'x')", Some("0A000")),
+            ("TO STDOUT (FORMAT binary, HEADER)", Some("0A000")),
+            ("TO STDOUT (FORMAT binary, NULL 'x')", Some("0A000")),
+            ("FROM STDIN (FORMAT csv, FORCE_QUOTE *)", Some("0A000")),
+            ("TO STDOUT (FORMAT csv, FORMAT text)", Some("42601")),
+            ("TO STDOUT CSV BINARY", Some("42601")),
+        ] {
+            let refusal = crate::syntax::parse(&format!("COPY t {rest}")).err();
+            assert_eq!(refusal.map(|refusal| refusal.code.sqlstate()), wanted, "{rest}");
+        }
+    }
 }
