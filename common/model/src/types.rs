@@ -75,13 +75,28 @@ impl Type {
                 refuse!(NotSupported, "a field cannot have type {name}")
             }
             _ => match SPELLINGS.iter().find(|(_, spellings)| spellings.contains(&name.as_str())) {
-                Some((found, _)) => Ok(found.clone()),
+                Some((found, _)) => found.check_sizes(&name, &sizes).map(|()| found.clone()),
                 None => {
                     let known = SPELLINGS.iter().flat_map(|(_, names)| *names).chain(&["decimal", "vector", "serial"]);
                     refuse!(UnknownObject, "type {} does not exist{}", shown(&name), suggestion(&name, known))
                 }
             },
         }
+    }
+
+    /// Refuses what is in the brackets after this type's `name`, unless it is a size that the type can hold.
+    fn check_sizes(&self, name: &str, sizes: &[u64]) -> Result<()> {
+        let (least, most) = match self {
+            _ if sizes.is_empty() => return Ok(()),
+            Self::String => (1, u64::from(u32::MAX)),
+            Self::Timestamp | Self::Timestamptz => (0, 6),
+            Self::Float if name == "float" => (1, 53),
+            _ => refuse!(Syntax, "type {name} takes no size"),
+        };
+        if !matches!(sizes, [size] if (least..=most).contains(size)) {
+            refuse!(BadParameter, "type {name} takes one size, from {least} to {most}");
+        }
+        Ok(())
     }
 
     /// The `n` of a spelling such as `varchar(n)`.

@@ -132,6 +132,10 @@ async fn change_for(scope: &Scope, definition: &Definition, tried: Option<&Tried
                 return unless(*if_not_exists, exists(level.word(), name));
             }
             names::check(name)?;
+            // They separate the parts of `namespace.database@branch` on the PostgreSQL wire.
+            if name.contains(['.', '@']) {
+                refuse!(BadName, "the name of {} {} cannot hold . or @", level.word(), shown(name));
+            }
             let main = (*level == Level::Database).then(|| Level::Branch.entry(id, id + 1, MAIN));
             Ok(Proposal::of(Vec::new(), [level.entry(parent, id, name)].into_iter().chain(main).collect()))
         }
@@ -171,8 +175,8 @@ async fn change_for(scope: &Scope, definition: &Definition, tried: Option<&Tried
             let (branch, mut dropped) = (scope.branch()?.id, Vec::new());
             for name in names.iter().filter(|name| !*if_exists || catalog.find(branch, name).is_some()) {
                 let relation = scope.relation(name)?;
-                let [is, meant] = [relation.kind(), kind].map(|kind| kind.replace("collection", "table"));
-                if is != meant && (is.as_str(), meant.as_str()) != ("edge", "table") {
+                let is = relation.kind();
+                if is != *kind && !(*kind == "table" && ["collection", "edge"].contains(&is)) {
                     refuse!(WrongKind, "{} is a {is}; use DROP {}", shown(name), is.to_uppercase());
                 }
                 dropped.push(relation.id());

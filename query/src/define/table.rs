@@ -106,7 +106,9 @@ impl Editor<'_> {
                 if constraints.is_empty()
                     && !field.not_null
                     && field.default.is_none()
-                    && self.table.find(&field.name).is_some_and(|old| old.ty == field.ty) =>
+                    && self.table.find(&field.name).is_some_and(|old| {
+                        old.ty == field.ty && (field.max_chars.is_none() || field.max_chars == old.max_chars)
+                    }) =>
             {
                 self.set_analyzer(&field.name, Some(&analyzer.name))?;
             }

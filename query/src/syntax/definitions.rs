@@ -12,7 +12,7 @@ use quire_proto::Analyzer;
 use super::tokens::{is_word, offsets};
 use super::{
     Alteration, Definition, Fill, IfExists, IndexKind, Making, Statement, bracketed, derived, expect, governance, list,
-    next_name, next_table, search, stored_expression, streams, take, text_to_store,
+    name_parts, next_name, next_table, search, stored_expression, streams, take, text_of, text_to_store,
 };
 use crate::errors::Refused;
 
@@ -33,6 +33,19 @@ const OTHER_KINDS: [&str; 12] = [
     "unlogged",
     "domain",
 ];
+/// PostgreSQL's storage options for a table. `*` stands for any ending.
+const TABLE_OPTIONS: &[&str] = &[
+    "fillfactor",
+    "autovacuum_*",
+    "vacuum_*",
+    "log_autovacuum_min_duration",
+    "parallel_workers",
+    "toast_tuple_target",
+    "user_catalog_table",
+    "oids",
+];
+/// Other dialects' options for a field, which the parser would take and then forget.
+const FOREIGN_OPTIONS: [&str; 6] = ["AUTO_INCREMENT", "AUTOINCREMENT", "IDENTITY", "ASC", "DESC", "ON UPDATE"];
 
 fn kind(parser: &mut Parser) -> Result<&'static str> {
     if let Some(kind) = streams::KINDS.into_iter().chain([MATERIALIZED]).find(|kind| take(parser, kind)) {
@@ -75,6 +88,7 @@ pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
     let _ = kind == "index" && take(parser, "CONCURRENTLY");
     let if_not_exists = take(parser, "IF NOT EXISTS");
     let if_exists = match (replaces, if_not_exists) {
+        (true, true) => refuse!(Syntax, "syntax error: write OR REPLACE or IF NOT EXISTS, not both"),
         (true, _) => IfExists::Replace,
         (_, true) => IfExists::Skip,
         _ => IfExists::Refuse,
@@ -94,7 +108,7 @@ pub(super) fn define(text: &str, parser: &mut Parser) -> Result<Statement> {
                 }));
             }
             let parts = bracketed(parser, table_part)?;
-            storage_options(parser, "WITH")?;
+            storage_options(parser, "WITH", TABLE_OPTIONS)?;
             Definition::Table { name, is_collection: kind == "collection", parts, if_not_exists }
         }
         "field" => {
@@ -156,6 +170,9 @@ fn index(parser: &mut Parser, is_unique: bool, if_not_exists: bool) -> Result<De
     } else {
         Some(next_name(parser).and_then(|name| expect(parser, "ON").map(|()| name))?)
     };
+    if if_not_exists && name.is_none() {
+        refuse!(Syntax, "syntax error: IF NOT EXISTS needs the name of the index");
+    }
     let table = on_table(parser)?;
     let method = take(parser, "USING").then(|| next_name(parser)).transpose()?;
     let (fields, of_method) = match method.as_deref() {
@@ -165,7 +182,13 @@ fn index(parser: &mut Parser, is_unique: bool, if_not_exists: bool) -> Result<De
         Some("hnsw" | "ivfflat") => vector_field(parser)?,
         Some(other) => refuse!(NotSupported, "index method {} is not supported; use btree, hnsw or bm25", shown(other)),
     };
-    storage_options(parser, "WITH")?;
+    let options: &[&str] = match method.as_deref() {
+        Some("bm25") => &[],
+        Some("hnsw") => &["m", "ef_construction"],
+        Some("ivfflat") => &["lists"],
+        _ => &["fillfactor", "deduplicate_items"],
+    };
+    storage_options(parser, "WITH", options)?;
     if let Some(word) = ["WHERE", "INCLUDE", "NULLS"].into_iter().find(|word| take(parser, word)) {
         refuse!(NotSupported, "an index with {word} is not supported");
     }
@@ -200,10 +223,34 @@ fn vector_field(parser: &mut Parser) -> Result<(Vec<String>, IndexKind)> {
 }
 
 /// Such as `WITH (fillfactor = 90)`. They tune PostgreSQL's own storage, and are passed over. Tells if any came.
-fn storage_options(parser: &mut Parser, word: &str) -> Result<bool> {
-    let option = |parser: &mut Parser| parser.parse_expr().refused();
-    let are_next = parser.peek_nth_token_ref(1).token == Token::LParen && take(parser, word);
-    if are_next { bracketed(parser, option).map(|_| true) } else { Ok(false) }
+fn storage_options(parser: &mut Parser, word: &str, known: &[&str]) -> Result<bool> {
+    if parser.peek_nth_token_ref(1).token != Token::LParen || !take(parser, word) {
+        return Ok(false);
+    }
+    bracketed(parser, |parser| storage_option(parser, known, word != "RESET")).map(|_| true)
+}
+
+fn storage_option(parser: &mut Parser, known: &[&str], takes_value: bool) -> Result<()> {
+    let name = name_parts(&parser.parse_object_name(false).refused()?).join(".");
+    let bare = name.strip_prefix("toast.").filter(|_| known == TABLE_OPTIONS).unwrap_or(name.as_str());
+    if !known.iter().any(|option| option.strip_suffix('*').map_or(*option == bare, |start| bare.starts_with(start))) {
+        refuse!(BadParameter, "there is no storage option {} here{}", shown(&name), suggestion(&name, known));
+    }
+    let mut value = "true".to_owned();
+    if takes_value && parser.consume_token(&Token::Eq) {
+        let _ = parser.consume_token(&Token::Minus);
+        let token = parser.next_token().token;
+        value = text_of(&token).unwrap_or_else(|| token.to_string()).to_lowercase();
+    }
+    let is_off = ["false", "f", "off", "no", "0"].contains(&value.as_str());
+    let is_switch = is_off || ["true", "t", "on", "yes", "auto"].contains(&value.as_str());
+    if !is_switch && !value.parse::<f64>().is_ok_and(f64::is_finite) {
+        refuse!(BadParameter, "storage option {} takes a number, true or false, not {}", shown(&name), shown(&value));
+    }
+    if bare == "oids" && !is_off {
+        refuse!(NotSupported, "a table with OIDS is not supported");
+    }
+    Ok(())
 }
 
 fn indexed_fields(parser: &mut Parser) -> Result<Vec<String>> {
@@ -249,9 +296,9 @@ fn field(parser: &mut Parser, name: String, if_not_exists: bool) -> Result<Alter
     if spelling.split_once('[').is_some_and(|(item, _)| Type::max_chars(item).is_some()) {
         refuse!(NotSupported, "a length is not enforced on the items of field {}; write text[]", shown(&name));
     }
-    let mut constraints = Vec::new();
+    let (mut constraints, mut takes_null) = (Vec::new(), false);
     loop {
-        if take(parser, "ANALYZER") {
+        if field.analyzer.is_none() && take(parser, "ANALYZER") {
             field.analyzer = Some(Analyzer { name: next_name(parser)?, filters: Vec::new() });
         }
         let constraint = take(parser, "CONSTRAINT").then(|| next_name(parser)).transpose()?;
@@ -261,9 +308,16 @@ fn field(parser: &mut Parser, name: String, if_not_exists: bool) -> Result<Alter
             kind,
             if_not_exists: false,
         };
+        if let Some(option) = FOREIGN_OPTIONS.into_iter().find(|option| take(parser, option)) {
+            refuse!(Syntax, "syntax error: field {} cannot take {option}; one that counts is a serial", shown(&name));
+        }
+        let start = parser.index();
         match parser.parse_optional_column_option().refused()? {
+            None if constraint.is_some() || parser.index() != start => {
+                return parser.expected("the rest of the field's option", parser.peek_token()).refused();
+            }
             None => break,
-            Some(ColumnOption::Null) => {}
+            Some(ColumnOption::Null) => takes_null = true,
             Some(ColumnOption::NotNull) => field.not_null = true,
             Some(ColumnOption::Default(_)) if field.default.is_some() => {
                 refuse!(Syntax, "field {} has more than one default", shown(&name))
@@ -295,6 +349,9 @@ fn field(parser: &mut Parser, name: String, if_not_exists: bool) -> Result<Alter
             ),
         }
     }
+    if takes_null && field.not_null {
+        refuse!(Syntax, "field {} is declared NULL, and also NOT NULL or serial", shown(&name));
+    }
     if field.serial && field.default.is_some() {
         refuse!(BadDefinition, "field {} is serial, and cannot have a default too", shown(&name));
     }
@@ -311,8 +368,11 @@ pub(super) fn alter(parser: &mut Parser) -> Result<Definition> {
     if let Some(kind) = streams::consumer_kind(kind) {
         return streams::switch(parser, kind, if_exists).map(Definition::Stream);
     }
-    if !["table", "topic", "edge"].contains(&kind) {
-        refuse!(NotSupported, "only a table, an edge, a topic, a consumer, a user and a role can be altered");
+    if ["collection", "topic", "edge"].contains(&kind) {
+        refuse!(NotSupported, "ALTER {} is not supported; write ALTER TABLE", kind.to_uppercase());
+    }
+    if kind != "table" {
+        refuse!(NotSupported, "only a table, a consumer, a user and a role can be altered");
     }
     let (_, table) = (take(parser, "ONLY"), next_table(parser)?);
     if let Some(switch) = governance::switch(parser, &table, if_exists) {
@@ -344,7 +404,7 @@ fn alteration(parser: &mut Parser) -> Result<Alteration> {
     } else if take(parser, "RENAME CONSTRAINT") {
         let (from, (), to) = (next_name(parser)?, expect(parser, "TO")?, next_name(parser)?);
         Ok(Alteration::RenameConstraint { from, to })
-    } else if storage_options(parser, "SET")? || storage_options(parser, "RESET")? {
+    } else if storage_options(parser, "SET", TABLE_OPTIONS)? || storage_options(parser, "RESET", TABLE_OPTIONS)? {
         Ok(Alteration::StorageOptions)
     } else if take(parser, "RENAME") {
         column(parser);
