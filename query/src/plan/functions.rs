@@ -89,7 +89,7 @@ fn written_function(name: &str) -> Option<Arc<ScalarUDF>> {
 
 /// One of Quire's own that its name alone makes, as another reader has to.
 pub(crate) fn own_function(name: &str) -> Option<Arc<ScalarUDF>> {
-    let planned = Checked::named(name).map(ScalarUDF::from);
+    let planned = Checked::named(name).map(ScalarUDF::from).or_else(|| super::fences::named(name));
     let planned = planned.or_else(|| Kernel::named(name, &kernels::PLANNED));
     let planned = planned.or_else(|| Kernel::named(name, &super::json::KERNELS)).map(Arc::new);
     planned.or_else(|| written_function(name)).or_else(|| crate::search::function(name))

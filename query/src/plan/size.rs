@@ -1,11 +1,13 @@
 //! Views and `WITH` queries are copied into each place that uses them, so a short text can ask for a huge plan.
+//! Subqueries within subqueries make a small plan as costly.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
-use datafusion::common::tree_node::TreeNodeRecursion;
-use datafusion::logical_expr::LogicalPlan;
+use datafusion::common::Result as Planned;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use datafusion::sql::sqlparser::ast::{Query, Select, TableFactor, VisitMut, VisitorMut};
 use quire_model::{Result, refuse};
 
@@ -13,6 +15,7 @@ use crate::errors::Refused;
 use crate::syntax::{name_of, name_parts};
 
 const MAX_STEPS: usize = 5_000;
+const MAX_VISITS: usize = 100_000;
 
 fn check(steps: usize) -> Result<()> {
     if steps > MAX_STEPS {
@@ -32,8 +35,32 @@ fn steps_in(plan: &LogicalPlan) -> Result<usize> {
     Ok(steps)
 }
 
+/// DataFusion walks an expression's subquery twice for each walk of the query around it, and makes several subqueries
+/// of one under `ANY` or `ALL`. Stops counting once it is past the limit.
+fn count_visits(plan: &LogicalPlan, walks: usize, visits: &mut usize) -> Planned<TreeNodeRecursion> {
+    plan.apply(|step| {
+        *visits += walks;
+        if *visits > MAX_VISITS {
+            return Ok(TreeNodeRecursion::Stop);
+        }
+        step.apply_expressions(|expr| {
+            expr.apply(|part| match part {
+                Expr::ScalarSubquery(rows) => count_visits(&rows.subquery, 2 * walks, visits),
+                Expr::Exists(test) => count_visits(&test.subquery.subquery, 2 * walks, visits),
+                Expr::InSubquery(test) => count_visits(&test.subquery.subquery, 2 * walks, visits),
+                Expr::SetComparison(test) => count_visits(&test.subquery.subquery, 8 * walks, visits),
+                _ => Ok(TreeNodeRecursion::Continue),
+            })
+        })
+    })
+}
+
 pub(super) fn check_plan(plan: &LogicalPlan) -> Result<()> {
-    check(steps_in(plan)?)
+    check(steps_in(plan)?)?;
+    if count_visits(plan, 1, &mut 0).refused()? == TreeNodeRecursion::Stop {
+        refuse!(TooComplex, "subqueries in expressions are nested too deeply; write some as joins");
+    }
+    Ok(())
 }
 
 /// DataFusion walks the copies while it plans, so the steps that the text alone shows are counted before that.
