@@ -71,6 +71,8 @@ impl Engine {
         // A file for each batch that a repartition spills. Two threads may otherwise each have one open, and the reader
         // then waits for good at the end of the first.
         options.set("datafusion.execution.max_spill_file_size_bytes", "1").refused()?;
+        // As in PostgreSQL, `SELECT * FROM sorted_view LIMIT 10` gives the view's first rows.
+        options.sql_parser.enable_subquery_sort_elimination = false;
         // The check compares field metadata too, which DataFusion does not carry through every function.
         options.execution.skip_physical_aggregate_schema_check = true;
         let mut state = SessionStateBuilder::new()
@@ -78,6 +80,7 @@ impl Engine {
             .with_runtime_env(runtime.build_arc().refused()?)
             .with_default_features()
             .with_analyzer_rule(Arc::new(crate::plan::FloatText))
+            .with_optimizer_rules(crate::plan::optimizer_rules())
             .with_physical_optimizer_rule(Arc::new(crate::plan::YieldingJoins))
             .build();
         datafusion_functions_json::register_all(&mut state).refused()?;

@@ -129,7 +129,10 @@ impl Editor<'_> {
             Alteration::AddIndex { name: Some(name), if_not_exists: true, .. }
                 if self.constraint_names().any(|taken| taken == name) => {}
             Alteration::AddIndex { name, fields, kind, .. } => self.add_index(name.as_deref(), fields, *kind).await?,
-            Alteration::DropConstraint { name, if_exists } => {
+            Alteration::DropIndex { name, .. } if self.table.checks.iter().any(|check| check.name == *name) => {
+                refuse!(WrongKind, "{} is a check; use ALTER TABLE … DROP CONSTRAINT", shown(name))
+            }
+            Alteration::DropConstraint { name, if_exists } | Alteration::DropIndex { name, if_exists } => {
                 self.check_constraint(name, *if_exists)?;
                 self.table.checks.retain(|check| check.name != *name);
                 self.table.indexes.retain(|index| index.name != *name);
@@ -181,7 +184,7 @@ impl Editor<'_> {
                 refuse!(UnknownField, "there is no such field")
             }
             AddIndex { .. } | DropConstraint { .. } | Rename(_) if !is_constraint => {}
-            Alteration::RenameConstraint { .. } | Alteration::StorageOptions => {}
+            Alteration::DropIndex { .. } | Alteration::RenameConstraint { .. } | Alteration::StorageOptions => {}
             _ if self.table.derivation.is_some() => {
                 refuse!(
                     WrongKind,

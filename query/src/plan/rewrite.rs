@@ -13,9 +13,9 @@ use quire_model::names::shown;
 use quire_model::{Error, Field, Result, SystemField, error, limits, refuse};
 
 use super::spellings::{Copies, respell};
-use super::{lists, output_names, pipes, size};
+use super::{functions, lists, output_names, pipes, size, windows};
 use crate::Scope;
-use crate::syntax::{Axis, Span, clauses, identifier, name_of, name_parts, stored_query};
+use crate::syntax::{Axis, Span, clauses, identifier, ignored, name_of, name_parts, stored_query};
 
 /// The schema in which a write reads its own table: every fragment in its portion of valid time, with its version's id.
 pub(crate) fn target_schema(scope: &Scope) -> String {
@@ -114,7 +114,7 @@ struct Rewriter<'a> {
     steps: usize,
 }
 
-fn flow(outcome: Result<()>) -> ControlFlow<Error> {
+pub(super) fn flow(outcome: Result<()>) -> ControlFlow<Error> {
     outcome.map_or_else(ControlFlow::Break, ControlFlow::Continue)
 }
 
@@ -126,6 +126,10 @@ impl VisitorMut for Rewriter<'_> {
         self.named_queries.push(named.collect());
         // Nothing is locked: every statement is serializable as it is.
         query.locks.clear();
+        flow(ignored::check_query(query))?;
+        if let SetExpr::Select(select) = query.body.as_mut() {
+            flow(windows::write_out(select, query.order_by.as_mut(), &mut self.copies))?;
+        }
         flow(self.pipe(&mut query.pipe_operators))?;
         flow(
             fetch_as_limit(query).and_then(|()| self.body(&mut query.body)).map(|()| output_names::name_outputs(query)),
@@ -140,7 +144,12 @@ impl VisitorMut for Rewriter<'_> {
         ControlFlow::Continue(())
     }
 
+    fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        flow(ignored::check_select(select).and_then(|()| windows::write_out(select, None, &mut self.copies)))
+    }
+
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
+        flow(ignored::check_table(table))?;
         crate::postgres::respell_table(table);
         lists::respell_table(table, |name| self.mentioned.contains(name));
         let TableFactor::Table { name, alias, args, .. } = table else { return ControlFlow::Continue(()) };
@@ -159,13 +168,32 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
-        flow(respell(expr, &mut self.copies))
+        if let Expr::Function(call) = expr {
+            flow(self.check_call(call))?;
+        }
+        flow(ignored::check_cast(expr).and_then(|()| respell(expr, &mut self.copies)))
     }
 }
 
 impl Rewriter<'_> {
     fn is_named_query(&self, path: &[String]) -> bool {
         matches!(path, [name] if self.named_queries.iter().flatten().any(|named| named == name))
+    }
+
+    /// An unknown function is left to the planner, which suggests a known one.
+    fn check_call(&self, call: &ast::Function) -> Result<()> {
+        let Some(clause) = ignored::clause_over_rows(call) else { return Ok(()) };
+        let (name, state) = (name_parts(&call.name).join("."), &self.scope.engine.state);
+        let is_of_one_row = functions::named(self.scope, &name).is_some()
+            || state.higher_order_functions().contains_key(&name)
+            || ["unnest", "unnest_outer"].contains(&name.as_str());
+        if is_of_one_row {
+            refuse!(WrongKind, "function {} is no aggregate or window function, so it takes no {clause}", shown(&name));
+        }
+        if ignored::is_distinct(call) && !state.aggregate_functions().contains_key(&name) && call.over.is_some() {
+            refuse!(WrongKind, "function {} is no aggregate, so it takes no DISTINCT", shown(&name));
+        }
+        windows::check_names_none(call)
     }
 
     fn pipe(&mut self, steps: &mut [PipeOperator]) -> Result<()> {
@@ -184,6 +212,7 @@ impl Rewriter<'_> {
             self.steps += 1;
             pipes::respell(step, self.steps)?;
             if let PipeOperator::Join(join) = step {
+                ignored::check_join(join)?;
                 self.hide_from_join(join, &qualified)?;
             }
         }
@@ -302,9 +331,6 @@ impl Rewriter<'_> {
 
     fn source(&self, table: &TableFactor, sources: &mut Vec<Source>) -> Result<()> {
         let (alias, path) = match table {
-            TableFactor::Table { sample: Some(_), .. } | TableFactor::Derived { sample: Some(_), .. } => {
-                refuse!(NotSupported, "TABLESAMPLE is not supported; filter with random() < fraction")
-            }
             TableFactor::NestedJoin { table_with_joins, alias: None } => {
                 return self.sources(table_with_joins, sources);
             }

@@ -16,6 +16,8 @@ use crate::syntax::{OPERATORS, identifier, name_of, name_parts};
 
 /// Some spellings repeat their operands, so nesting them multiplies the tree.
 const MAX_COPIED_NODES: usize = 100_000;
+/// Each one doubles the groupings.
+const MAX_IN_CUBE: usize = 12;
 const MAX_ROW_WIDTH: usize = 64;
 const MAX_ROWS_IN_LIST: usize = 1_000;
 /// The names of the function that returns its first argument that is not NULL.
@@ -26,13 +28,16 @@ pub(super) const COALESCE: [&str; 3] = ["coalesce", "nvl", "ifnull"];
 pub(super) struct Copies(usize);
 
 impl Copies {
-    fn charge(&mut self, expr: &Expr, times: usize) -> Result<()> {
+    pub fn charge(&mut self, expr: &impl ast::Visit, times: usize) -> Result<()> {
         let _ = ast::visit_expressions(expr, |_| {
             self.0 += times;
             ControlFlow::<()>::Continue(())
         });
         if self.0 > MAX_COPIED_NODES {
-            refuse!(TooComplex, "coalesce, CASE, BETWEEN, or comparisons of rows or with lists are nested too deeply");
+            refuse!(
+                TooComplex,
+                "coalesce, CASE, BETWEEN, named windows, or tests that repeat an operand are nested too deeply"
+            );
         }
         Ok(())
     }
@@ -53,8 +58,42 @@ pub(super) fn is_call_of(call: &ast::Function, names: &[&str]) -> bool {
     name_parts(&call.name).last().is_some_and(|name| names.contains(&name.as_str()))
 }
 
-/// Those that DataFusion writes twice when it simplifies the expression, or plans twice.
+fn arguments(call: &ast::Function) -> Vec<&Expr> {
+    let FunctionArguments::List(list) = &call.args else { return Vec::new() };
+    let values = list.args.iter().filter_map(|argument| match argument {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value),
+        _ => None,
+    });
+    values.collect()
+}
+
+/// Whether DataFusion tests this for equality by comparing its argument with both ends of a range.
+fn stands_for_range(value: &Expr) -> bool {
+    match value {
+        Expr::Floor { .. } | Expr::Extract { .. } => true,
+        Expr::Nested(inner) => stands_for_range(inner),
+        Expr::Function(call) if name_parts(&call.name).iter().any(|name| name.starts_with(CAST_PREFIX)) => {
+            arguments(call).into_iter().any(stands_for_range)
+        }
+        Expr::Function(call) => is_call_of(call, &["floor", "date_part", "datepart"]),
+        _ => false,
+    }
+}
+
+/// DataFusion makes a test of each alternative of a regular expression, if it has up to four.
+fn repeated_by_pattern<'a>(text: &'a Expr, pattern: &Expr) -> Vec<&'a Expr> {
+    let copies = match pattern {
+        Expr::Value(ast::ValueWithSpan { value: Value::SingleQuotedString(pattern), .. }) => {
+            pattern.matches('|').take(3).count()
+        }
+        _ => 3,
+    };
+    vec![text; copies]
+}
+
+/// An operand for each further time that DataFusion writes it when it simplifies the expression, or plans it.
 fn repeated_operands(expr: &Expr) -> Vec<&Expr> {
+    use BinaryOperator::{Eq, NotEq, PGRegexIMatch, PGRegexMatch, PGRegexNotIMatch, PGRegexNotMatch, Question};
     match expr {
         Expr::Between { expr: value, .. } => vec![value],
         Expr::Case { operand, conditions, .. } => {
@@ -65,16 +104,28 @@ fn repeated_operands(expr: &Expr) -> Vec<&Expr> {
             let tests = operand.as_deref().into_iter().chain(conditions.iter().map(|when| &when.condition));
             tests.filter(|test| ast::visit_expressions(*test, stop_at_case).is_break()).collect()
         }
-        Expr::Function(call @ ast::Function { args: FunctionArguments::List(list), .. })
-            if is_call_of(call, &COALESCE) =>
-        {
-            let before_last = list.args.iter().rev().skip(1);
-            let values = before_last.filter_map(|argument| match argument {
-                FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value),
-                _ => None,
-            });
-            values.collect()
+        Expr::BinaryOp { left, op: Eq | NotEq, right }
+        | Expr::IsDistinctFrom(left, right)
+        | Expr::IsNotDistinctFrom(left, right) => {
+            [&**left, &**right].into_iter().filter(|side| stands_for_range(side)).collect()
         }
+        Expr::InList { expr: value, list, .. } if list.len() <= 3 && stands_for_range(value) => {
+            vec![&**value; (2 * list.len()).saturating_sub(1)]
+        }
+        Expr::BinaryOp { left, op: PGRegexMatch | PGRegexIMatch | PGRegexNotMatch | PGRegexNotIMatch, right } => {
+            repeated_by_pattern(left, right)
+        }
+        // The library names the result after the text of its operands.
+        Expr::BinaryOp { left, op: Question, right } => vec![&**left, &**right],
+        Expr::AnyOp { left, right, .. } | Expr::AllOp { left, right, .. } if !matches!(**right, Expr::Subquery(_)) => {
+            [&**left, &**right].repeat(6)
+        }
+        Expr::Function(call) => match arguments(call).as_slice() {
+            [before_last @ .., _] if is_call_of(call, &COALESCE) => before_last.to_vec(),
+            [text, pattern, ..] if is_call_of(call, &["regexp_like"]) => repeated_by_pattern(text, pattern),
+            [_, list] if is_call_of(call, &[kernels::MEMBER.name]) => vec![*list],
+            _ => Vec::new(),
+        },
         _ => Vec::new(),
     }
 }
@@ -113,17 +164,20 @@ fn own_type(written: &ast::DataType) -> Result<Option<Type>> {
 }
 
 pub(super) fn respell(expr: &mut Expr, copies: &mut Copies) -> Result<()> {
-    if let Some(spelt_out) = of_rows(expr, copies)?.map_or_else(|| with_list(expr, copies), |rows| Ok(Some(rows)))? {
+    copies.charge_repeats(expr)?;
+    if let Some(spelt_out) = of_rows(expr, copies)?.or_else(|| with_list(expr)) {
         *expr = spelt_out;
         return Ok(());
     }
-    copies.charge_repeats(expr)?;
     crate::postgres::respell(expr);
     super::lists::respell(expr);
     super::json::mark_choice(expr);
     match expr {
         Expr::Identifier(word) if word.quote_style.is_none() && word.value.eq_ignore_ascii_case("current_schema") => {
             *expr = call("current_schema", Vec::new());
+        }
+        Expr::Cube(elements) if elements.len() > MAX_IN_CUBE => {
+            refuse!(TooComplex, "CUBE takes at most {MAX_IN_CUBE} elements");
         }
         // With no dimensions it is a list, which becomes a vector where it meets one.
         Expr::Cast { expr: value, data_type, .. } if data_type.to_string().eq_ignore_ascii_case("vector") => {
@@ -174,6 +228,10 @@ pub(super) fn respell(expr: &mut Expr, copies: &mut Copies) -> Result<()> {
         // The library's `->` gives a union of types; PostgreSQL's gives JSON.
         Expr::BinaryOp { left, op: BinaryOperator::Arrow, right } => {
             *expr = cast(call("json_get_json", vec![taken(left), taken(right)]), &Type::Json);
+        }
+        // The library's `->>` is named after the text of its operands, which doubles at each level.
+        Expr::BinaryOp { left, op: BinaryOperator::LongArrow, right } => {
+            *expr = call("json_as_text", vec![taken(left), taken(right)]);
         }
         Expr::BinaryOp { left, op: op @ (BinaryOperator::HashArrow | BinaryOperator::HashLongArrow), right } => {
             let arguments = std::iter::once(taken(left)).chain(json_path(right)?).collect();
@@ -284,32 +342,29 @@ fn of_rows(expr: &Expr, copies: &mut Copies) -> Result<Option<Expr>> {
 }
 
 /// `ANY` and `ALL` of a list. DataFusion's `ANY` overlooks the list's NULLs, and its `ALL` does not.
-fn with_list(expr: &mut Expr, copies: &mut Copies) -> Result<Option<Expr>> {
+fn with_list(expr: &mut Expr) -> Option<Expr> {
     use BinaryOperator::{Eq, Gt, GtEq, Lt, LtEq, NotEq};
-    /// How often DataFusion's `ALL` repeats an operand.
-    const REPEATS: usize = 6;
     let is_any = matches!(expr, Expr::AnyOp { .. });
     let (Expr::AnyOp { left, compare_op, right, .. } | Expr::AllOp { left, compare_op, right }) = expr else {
-        return Ok(None);
+        return None;
     };
     if let Expr::Subquery(rows) = right.as_ref() {
         let is_membership = *compare_op == if is_any { Eq } else { NotEq };
-        return Ok(is_membership.then(|| Expr::InSubquery {
+        return is_membership.then(|| Expr::InSubquery {
             expr: taken(left).into(),
             subquery: rows.clone(),
             negated: !is_any,
-        }));
+        });
     }
     let opposites = [(Eq, NotEq), (NotEq, Eq), (Lt, GtEq), (GtEq, Lt), (Gt, LtEq), (LtEq, Gt)];
-    let Some((op, opposite)) = opposites.into_iter().find(|(op, _)| op == compare_op) else { return Ok(None) };
-    [&**left, &**right].into_iter().try_for_each(|operand| copies.charge(operand, REPEATS))?;
-    Ok(Some(match (if is_any { opposite } else { op }, taken(left), taken(right)) {
+    let (op, opposite) = opposites.into_iter().find(|(op, _)| op == compare_op)?;
+    Some(match (if is_any { opposite } else { op }, taken(left), taken(right)) {
         (NotEq, value, Expr::Array(items)) if !items.elem.is_empty() => {
             Expr::InList { expr: value.into(), list: items.elem, negated: !is_any }
         }
         (NotEq, value, list) => not_if(!is_any, call(kernels::MEMBER.name, vec![value, list])),
         (compare_op, value, list) => not_if(is_any, Expr::AllOp { left: value.into(), compare_op, right: list.into() }),
-    }))
+    })
 }
 
 /// What is cast and to which type, if the cast does nothing but convert.

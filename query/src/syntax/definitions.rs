@@ -463,7 +463,7 @@ pub(super) fn drop(parser: &mut Parser) -> Result<Definition> {
         "index" => match (next_name(parser)?, take(parser, "ON")) {
             (name, true) => Definition::Alter {
                 table: on_table(parser)?,
-                alterations: vec![Alteration::DropConstraint { name, if_exists }],
+                alterations: vec![Alteration::DropIndex { name, if_exists }],
                 if_exists,
             },
             (name, false) => Definition::DropIndex { name, if_exists },

@@ -5,6 +5,7 @@ mod derived;
 mod dialect;
 mod effort;
 mod governance;
+pub(crate) mod ignored;
 mod qualifiers;
 mod search;
 mod secrets;

@@ -277,6 +277,7 @@ pub enum Alteration {
     AddCheck { name: Option<String>, condition: String },
     AddIndex { name: Option<String>, fields: Vec<String>, kind: IndexKind, if_not_exists: bool },
     DropConstraint { name: String, if_exists: bool },
+    DropIndex { name: String, if_exists: bool },
     RenameConstraint { from: String, to: String },
     StorageOptions,
 }

@@ -9,11 +9,12 @@ use quire_model::names::shown;
 use quire_model::{Result, refuse};
 
 use super::{
-    Action, Assignments, Axis, OnConflict, Source, Statement, Write, clauses, list, name_of, name_parts, next_table,
-    own_table, take,
+    Action, Assignments, Axis, OnConflict, Source, Statement, Write, clauses, ignored, list, name_of, name_parts,
+    next_table, own_table, take,
 };
 
 pub(super) fn write(query: Query, upserts: bool) -> Result<Statement> {
+    ignored::check_query(&query)?;
     if has_trailing_clauses(&query) {
         refuse!(NotSupported, "a write cannot be sorted, limited or piped");
     }
@@ -46,6 +47,7 @@ fn insert(insert: ast::Insert, upserts: bool) -> Result<Write> {
     else {
         refuse!(NotSupported, "this form of INSERT is not supported");
     };
+    insert.source.as_deref().map_or(Ok(()), ignored::check_query)?;
     let source = match insert.source {
         None => Source::Values(vec![Vec::new()]),
         Some(query) if query.with.is_some() || has_trailing_clauses(&query) => Source::Query(query),
@@ -100,7 +102,11 @@ fn assignments(written: Vec<Assignment>, condition: Option<Expr>) -> Result<Assi
 }
 
 fn on_table(table: &TableWithJoins, action: Action, returning: Option<Vec<SelectItem>>) -> Result<Write> {
+    ignored::check_table(&table.relation)?;
     match &table.relation {
+        TableFactor::Table { alias: Some(alias), .. } if !alias.columns.is_empty() => {
+            refuse!(Syntax, "syntax error: the alias of a write's table cannot rename its fields")
+        }
         TableFactor::Table { name, alias, args, .. } if table.joins.is_empty() => {
             let portion = match args.as_ref().map(clauses).as_ref().map(Option::as_deref) {
                 None => None,
