@@ -9,7 +9,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::logical_expr::type_coercion::functions::fields_with_udf;
 use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator};
-use datafusion::sql::sqlparser::ast::{self, FunctionArg, FunctionArgExpr, SelectItem, TableFactor, Visit, Visitor};
+use datafusion::sql::sqlparser::ast::{self, SelectItem, TableFactor, Visit, Visitor};
 use quire_model::wire_type::{self, INT8, INTERVAL, TIMESTAMPTZ, VECTOR};
 use quire_model::{Table, Type};
 
@@ -17,6 +17,7 @@ use super::{Planner, kernels, select, table_named};
 use crate::search::{Call, Kind};
 use crate::syntax::{
     Action, Assignments, OnConflict, Parsed, Source, Span, Statement, Write, clauses, name_parts, parameter,
+    plain_argument,
 };
 use crate::{Scope, table_functions};
 
@@ -76,10 +77,7 @@ impl Visitor for Types<'_> {
     fn pre_visit_table_factor(&mut self, table: &TableFactor) -> ControlFlow<()> {
         let TableFactor::Table { name, args: Some(given), .. } = table else { return ControlFlow::Continue(()) };
         clauses(given).iter().flatten().for_each(|(_, span)| self.of_span(span));
-        let values = given.args.iter().filter_map(|argument| match argument {
-            FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value),
-            _ => None,
-        });
+        let values = given.args.iter().filter_map(plain_argument);
         let texts = Vec::from_iter(
             values
                 .clone()

@@ -12,7 +12,7 @@ use quire_model::{Code, Error, Result, Type, refuse};
 
 use super::functions::{ANY_VECTOR, CAST_PREFIX, exact_decimal};
 use super::kernels;
-use crate::syntax::{OPERATORS, identifier, name_of, name_parts};
+use crate::syntax::{OPERATORS, identifier, name_of, name_parts, plain_argument};
 
 /// Some spellings repeat their operands, so nesting them multiplies the tree.
 const MAX_COPIED_NODES: usize = 100_000;
@@ -60,11 +60,7 @@ pub(super) fn is_call_of(call: &ast::Function, names: &[&str]) -> bool {
 
 fn arguments(call: &ast::Function) -> Vec<&Expr> {
     let FunctionArguments::List(list) = &call.args else { return Vec::new() };
-    let values = list.args.iter().filter_map(|argument| match argument {
-        FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value),
-        _ => None,
-    });
-    values.collect()
+    list.args.iter().filter_map(plain_argument).collect()
 }
 
 /// Whether DataFusion tests this for equality by comparing its argument with both ends of a range.

@@ -21,7 +21,9 @@ mod writes;
 
 use std::sync::Arc;
 
-use datafusion::sql::sqlparser::ast::{Expr, Ident, ObjectName, Query, Value, VisitMut, VisitorMut};
+use datafusion::sql::sqlparser::ast::{
+    Expr, FunctionArg, FunctionArgExpr, Ident, ObjectName, Query, Value, VisitMut, VisitorMut,
+};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 pub use derived::{Derived, Deriving, NewModel};
@@ -158,6 +160,14 @@ pub(crate) fn identifier(name: &str) -> Ident {
 
 pub(crate) fn name_parts(name: &ObjectName) -> Vec<String> {
     name.0.iter().map(|part| part.as_ident().map_or_else(|| part.to_string(), name_of)).collect()
+}
+
+/// `None` for a named argument, or a `*`.
+pub(crate) fn plain_argument(argument: &FunctionArg) -> Option<&Expr> {
+    match argument {
+        FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value),
+        _ => None,
+    }
 }
 
 /// The name of a table that may be written to or defined.

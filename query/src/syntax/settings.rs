@@ -1,8 +1,6 @@
 //! `SET`, `RESET`, `SHOW` and `set_config`.
 
-use datafusion::sql::sqlparser::ast::{
-    Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Query, SelectItem, SetExpr,
-};
+use datafusion::sql::sqlparser::ast::{Expr, FunctionArguments, Query, SelectItem, SetExpr};
 use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::Token;
@@ -11,7 +9,9 @@ use quire_model::settings::ISOLATION_LEVELS;
 use quire_model::settings::postgres::Setting;
 use quire_model::{Result, refuse};
 
-use super::{Control, Modes, Statement, identifier, list, name_of, name_parts, take, text_of, transactions};
+use super::{
+    Control, Modes, Statement, identifier, list, name_of, name_parts, plain_argument, take, text_of, transactions,
+};
 use crate::errors::Refused;
 
 pub(super) fn name(parser: &mut Parser) -> Result<String> {
@@ -83,10 +83,7 @@ pub(super) fn take_set_configs(query: &mut Query) -> Vec<[Expr; 3]> {
             _ => return None,
         };
         let FunctionArguments::List(given) = &call.args else { return None };
-        let plain = |argument: &FunctionArg| match argument {
-            FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value.clone()),
-            _ => None,
-        };
+        let plain = |argument| plain_argument(argument).cloned();
         let given = Some(&given.args).filter(|_| name_parts(&call.name) == ["set_config"])?;
         let arguments: [Expr; 3] = given.iter().map(plain).collect::<Option<Vec<_>>>()?.try_into().ok()?;
         *item = SelectItem::ExprWithAlias { expr: arguments[1].clone(), alias };

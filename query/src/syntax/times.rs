@@ -3,13 +3,13 @@
 //! Those of a table become its arguments, as if it were a function, and so reach the planner wherever a table can
 //! stand. [`clauses`] reads them back.
 
-use datafusion::sql::sqlparser::ast::{Expr, FunctionArg, FunctionArgExpr, TableFunctionArgs, Value};
+use datafusion::sql::sqlparser::ast::{Expr, TableFunctionArgs, Value};
 use datafusion::sql::sqlparser::parser::Parser;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use quire_model::{Result, refuse};
 
 use super::tokens::is_word;
-use super::{expect, parser, take};
+use super::{expect, parser, plain_argument, take};
 use crate::errors::Refused;
 
 const MARK: &str = "\u{1f}time";
@@ -99,11 +99,7 @@ pub(crate) fn clauses(arguments: &TableFunctionArgs) -> Option<Vec<(Axis, Span)>
         let Expr::Value(literal) = expr else { return None };
         if let Value::SingleQuotedString(text) = &literal.value { Some(text) } else { None }
     }
-    let values = arguments.args.iter().map(|argument| match argument {
-        FunctionArg::Unnamed(FunctionArgExpr::Expr(value)) => Some(value),
-        _ => None,
-    });
-    let values = values.collect::<Option<Vec<_>>>()?;
+    let values = arguments.args.iter().map(plain_argument).collect::<Option<Vec<_>>>()?;
     let (_, rest) = values.split_first().filter(|(mark, _)| text(mark) == Some(MARK))?;
     let clause = |[axis, form, first, second]: &[&Expr; 4]| {
         let (first, second) = ((*first).clone(), (*second).clone());
