@@ -152,20 +152,29 @@ def test_the_bucket_alone_brings_back_every_commit_and_fences_the_old_cluster(pr
 
 @pytest.fixture(scope="module")
 def stored(binary, tmp_path_factory):
-    """A folder with a store and its backup, and what a second backup printed."""
+    """A folder with a store and its backup; and for each of two backups, what it printed and the files that it left."""
     program = Program(binary, tmp_path_factory.mktemp("stored"))
     with Node(program, f"--object-store={(program.folder / 'store').as_uri()}") as node:
         scattered = "DELETE FROM t WHERE k % 2 = 0; FLUSH; COMPACT; DELETE FROM t WHERE k = 7"
         node.start().quire("sql", "-c", f"{';'.join(SET_UP)}; {scattered}; FLUSH; WAIT FOR INDEXER")
-        outputs = [node.quire("backup", (program.folder / "backup").as_uri()) for _ in range(2)]
+        place, backups = program.folder / "backup", []
+        for statement in ["SELECT 1", "INSERT INTO landed VALUES (0)"]:
+            node.quire("sql", "-c", statement)
+            printed = node.quire("backup", place.as_uri())
+            files = (path for path in place.rglob("*.*") if path.is_file())
+            backups.append((printed, {path: path.stat().st_mtime_ns for path in files}))
         assert node.stop() == 0
         node.start().quire("sql", "-c", "INSERT INTO landed VALUES (1); WAIT FOR INDEXER")
-    return program.folder, outputs
+    return program.folder, backups
 
 
 def test_a_second_backup_copies_only_what_is_new(stored):
-    (first, none), (second, held) = map(copied, stored[1])
-    assert first > 10 and none == 0 and second <= 4 and held >= first - 4
+    # The indexer may add files between the two, so what is new is read from the place.
+    (first, before), (second, after) = stored[1]
+    kept, new = before.keys() & after.keys(), after.keys() - before.keys()
+    assert (copied(first), copied(second)) == ((len(before), 0), (len(new), len(kept)))
+    assert len(kept) > 10 and ".parquet" in {path.suffix for path in new}
+    assert all(before[path] == after[path] for path in kept)
 
 
 def kind(path):
