@@ -82,7 +82,11 @@ impl<'a> Context<'a> {
             scope.notes.used_the_moment();
             // A time in the settings is not refused, so that a driver can still read the catalogs.
             let follows_as_of = matches!(parts, ["system", "commits" | "dead_letters"]);
-            if !clauses.is_empty() || (scope.as_of.is_some() && !follows_as_of) {
+            let is_in_timed_view = match self.planner.view_times.get() {
+                Some(of_view) => of_view != When::of_statement(scope)?,
+                None => false,
+            };
+            if !clauses.is_empty() || is_in_timed_view || (scope.as_of.is_some() && !follows_as_of) {
                 refuse!(NotSupported, "table {} takes no clause of time", shown(&path.join(".")));
             }
         }
