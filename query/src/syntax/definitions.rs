@@ -9,10 +9,11 @@ use quire_model::names::{shown, suggestion};
 use quire_model::{Field, FieldId, Result, Type, error, refuse};
 use quire_proto::Analyzer;
 
+use super::options::{TABLE_OPTIONS, storage_options};
 use super::tokens::{is_word, offsets};
 use super::{
     Alteration, Definition, Fill, IfExists, IndexKind, Making, Statement, bracketed, derived, expect, governance, list,
-    name_parts, next_name, next_table, search, stored_expression, streams, take, text_of, text_to_store,
+    next_name, next_table, search, stored_expression, streams, take, text_to_store,
 };
 use crate::errors::Refused;
 
@@ -32,17 +33,6 @@ const OTHER_KINDS: [&str; 12] = [
     "temporary",
     "unlogged",
     "domain",
-];
-/// PostgreSQL's storage options for a table. `*` stands for any ending.
-const TABLE_OPTIONS: &[&str] = &[
-    "fillfactor",
-    "autovacuum_*",
-    "vacuum_*",
-    "log_autovacuum_min_duration",
-    "parallel_workers",
-    "toast_tuple_target",
-    "user_catalog_table",
-    "oids",
 ];
 /// Other dialects' options for a field, which the parser would take and then forget.
 const FOREIGN_OPTIONS: [&str; 6] = ["AUTO_INCREMENT", "AUTOINCREMENT", "IDENTITY", "ASC", "DESC", "ON UPDATE"];
@@ -220,37 +210,6 @@ fn vector_field(parser: &mut Parser) -> Result<(Vec<String>, IndexKind)> {
         metric.ok_or_else(|| error!(NotSupported, "a vector index takes a field, and one of {}", classes())).and(field)
     })?;
     Ok((fields, IndexKind::Vector(metric.unwrap_or(Metric::Euclidean))))
-}
-
-/// Such as `WITH (fillfactor = 90)`. They tune PostgreSQL's own storage, and are passed over. Tells if any came.
-fn storage_options(parser: &mut Parser, word: &str, known: &[&str]) -> Result<bool> {
-    if parser.peek_nth_token_ref(1).token != Token::LParen || !take(parser, word) {
-        return Ok(false);
-    }
-    bracketed(parser, |parser| storage_option(parser, known, word != "RESET")).map(|_| true)
-}
-
-fn storage_option(parser: &mut Parser, known: &[&str], takes_value: bool) -> Result<()> {
-    let name = name_parts(&parser.parse_object_name(false).refused()?).join(".");
-    let bare = name.strip_prefix("toast.").filter(|_| known == TABLE_OPTIONS).unwrap_or(name.as_str());
-    if !known.iter().any(|option| option.strip_suffix('*').map_or(*option == bare, |start| bare.starts_with(start))) {
-        refuse!(BadParameter, "there is no storage option {} here{}", shown(&name), suggestion(&name, known));
-    }
-    let mut value = "true".to_owned();
-    if takes_value && parser.consume_token(&Token::Eq) {
-        let _ = parser.consume_token(&Token::Minus);
-        let token = parser.next_token().token;
-        value = text_of(&token).unwrap_or_else(|| token.to_string()).to_lowercase();
-    }
-    let is_off = ["false", "f", "off", "no", "0"].contains(&value.as_str());
-    let is_switch = is_off || ["true", "t", "on", "yes", "auto"].contains(&value.as_str());
-    if !is_switch && !value.parse::<f64>().is_ok_and(f64::is_finite) {
-        refuse!(BadParameter, "storage option {} takes a number, true or false, not {}", shown(&name), shown(&value));
-    }
-    if bare == "oids" && !is_off {
-        refuse!(NotSupported, "a table with OIDS is not supported");
-    }
-    Ok(())
 }
 
 fn indexed_fields(parser: &mut Parser) -> Result<Vec<String>> {

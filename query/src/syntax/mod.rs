@@ -6,6 +6,7 @@ mod dialect;
 mod effort;
 mod governance;
 pub(crate) mod ignored;
+mod options;
 mod qualifiers;
 mod search;
 mod secrets;

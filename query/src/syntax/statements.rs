@@ -7,10 +7,11 @@ use quire_model::convert::text::boolean;
 use quire_model::names::{shown, suggestion};
 use quire_model::{Code, Result, error, refuse};
 
+use super::options::{option, vacuum};
 use super::tokens::{is_word, likely_fault};
 use super::{
     Action, Definition, OnConflict, Select, Source, Span, Statement, Subject, Write, bracketed, definitions, expect,
-    governance, list, next_name, next_table, settings, streams, take, text_of, times, transactions, writes,
+    governance, next_name, next_table, settings, streams, take, times, transactions, writes,
 };
 use crate::errors::Refused;
 
@@ -23,24 +24,6 @@ const VERBS: [&str; 32] = [
 /// The first words of SQL statements that Quire does not run.
 const OTHER_VERBS: [&str; 10] =
     ["prepare", "execute", "listen", "notify", "merge", "call", "do", "lock", "comment", "table"];
-
-const VACUUM_OPTIONS: [&str; 15] = [
-    "full",
-    "freeze",
-    "verbose",
-    "analyze",
-    "analyse",
-    "disable_page_skipping",
-    "skip_locked",
-    "index_cleanup",
-    "process_main",
-    "process_toast",
-    "truncate",
-    "parallel",
-    "skip_database_stats",
-    "only_database_stats",
-    "buffer_usage_limit",
-];
 
 pub(super) fn verb(tokens: &[TokenWithSpan]) -> String {
     let mut words = tokens.iter().take(5).map(|token| token.token.to_string().to_uppercase());
@@ -218,16 +201,6 @@ fn is_write(query: &Query) -> bool {
     matches!(*query.body, SetExpr::Insert(_) | SetExpr::Update(_) | SetExpr::Delete(_))
 }
 
-/// The name of an option of `EXPLAIN` or `VACUUM`, and its value or `on`.
-fn option(parser: &mut Parser) -> Result<(String, String)> {
-    let name = next_name(parser)?;
-    if matches!(parser.peek_token_ref().token, Token::Comma | Token::RParen) {
-        return Ok((name, "on".into()));
-    }
-    let value = parser.next_token().token;
-    Ok((name, text_of(&value).unwrap_or_else(|| value.to_string())))
-}
-
 fn explain(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<Statement> {
     let (mut analyze, mut verbose) = (take(parser, "ANALYZE"), take(parser, "VERBOSE"));
     let ahead = &parser.peek_nth_token_ref(1).token;
@@ -251,19 +224,6 @@ fn explain(text: &str, parser: &mut Parser, with_provenance: bool) -> Result<Sta
         Some(Statement::Query(query)) => Ok(Statement::Explain { query, analyze, verbose }),
         _ => refuse!(NotSupported, "EXPLAIN takes a query"),
     }
-}
-
-/// It has nothing to do, but is read, so that a statement after a forgotten semicolon is not passed over.
-fn vacuum(parser: &mut Parser) -> Result<Statement> {
-    let options = bracketed(parser, option)?;
-    if let Some((name, _)) = options.iter().find(|(name, _)| !VACUUM_OPTIONS.contains(&name.as_str())) {
-        refuse!(Syntax, "VACUUM and ANALYZE have no option {}{}", shown(name), suggestion(name, VACUUM_OPTIONS));
-    }
-    while ["FULL", "FREEZE", "VERBOSE", "ANALYZE", "ANALYSE"].iter().any(|word| take(parser, word)) {}
-    if parser.peek_token_ref().token != Token::EOF {
-        list(parser, |parser| next_table(parser).and_then(|_| bracketed(parser, next_name)))?;
-    }
-    Ok(Statement::Empty)
 }
 
 #[cfg(test)]
