@@ -33,6 +33,13 @@ def cluster(program):
         yield own
 
 
+@pytest.fixture
+def steady(program):
+    """A cluster in which a node that stalls for some seconds keeps its lease."""
+    with Cluster(program, QUIRE_LEASE="20s") as own:
+        yield own
+
+
 def test_a_stranger_a_twin_and_a_wrong_store_are_refused_with_the_reason(program, cluster):
     [first] = cluster.start()
     reader = cluster.node("reader").start()
@@ -150,8 +157,11 @@ def test_the_bucket_alone_restores_a_cluster_and_the_old_one_is_fenced(program, 
         assert len(new.quire.records("SELECT k FROM t", "--branch=b")) == 2
         new.kill()
         assert keys(new.start()) == [1, 2, 3]
-        # The old generation's definitions and states are gone.
-        assert {file.name.split("-")[0] for file in (cluster.folder / "store/catalog").rglob("*-*")} == {"1"}
+        catalog = cluster.folder / "store/catalog"
+        wait_for(
+            lambda: {file.name.split("-")[0] for file in catalog.rglob("*-*")} == {"1"},
+            "the old generation's definitions and states to go",
+        )
 
 
 def test_branches_are_spread_over_the_writers_and_sigterm_hands_them_over(program):
@@ -211,9 +221,9 @@ def test_peers_speak_tls_when_it_is_set(program):
         assert keys(reader) == [1, 2] and plain.name not in named(reader, "true")
 
 
-def test_a_table_that_one_reader_replaces_is_whole_and_current_on_another(cluster):
-    [first] = cluster.start()
-    second = cluster.node("reader").start()
+def test_a_table_that_one_reader_replaces_is_whole_and_current_on_another(steady):
+    [first] = steady.start()
+    second = steady.node("reader").start()
     acknowledged = [0]
     with Client(first.url) as writing, Client(second.url) as reading, ThreadPoolExecutor() as pool:
 

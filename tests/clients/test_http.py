@@ -5,6 +5,8 @@ import io
 import json
 import socket
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pyarrow as pa
@@ -155,8 +157,9 @@ def test_a_packed_body_is_limited_by_its_unpacked_size(doors):
 
 def test_a_client_that_leaves_cancels_its_query(doors, db):
     entry = "SELECT sqlstate FROM system.audit WHERE statement = ? AND database_name = current_database()"
-    with pytest.raises(requests.Timeout):
-        requests.post(f"{doors.node.http}/v1/sql", headers=doors.headers, json={"sql": SLOW}, timeout=1)
+    with closing(HTTPConnection(doors.node.http.removeprefix("http://"))) as link:
+        link.request("POST", "/v1/sql", json.dumps({"sql": SLOW}), doors.headers | {"Content-Type": "application/json"})
+        wait_for(lambda: db.rows(entry, [SLOW]) == [(None,)], "the query to start")
     wait_for(lambda: db.rows(entry, [SLOW]) == [("57014",)], "the query to be cancelled")
 
 

@@ -83,7 +83,9 @@ def test_only_committed_transactions_land_and_their_markers_leave_no_lag(db, moc
     # The mock's markers have no checksum, and so pass for damaged batches.
     mock.group += "-checked"
     db.run("DROP KAFKA CONSUMER feed", mock.definition(f"{INTO} quarantine", settings={"check.crcs": "true"}))
-    now = running(db, "KAFKA", state="stopped", applied=1)
+    running(db, "KAFKA", state="stopped", applied=1)
+    # The positions of one answer may be older than its counts.
+    now = info(db, "KAFKA")["running"]
     assert "failed CRC32C check" in now["last_error"] and now["positions"]["0"] == 1
 
 

@@ -1,12 +1,13 @@
 """Work larger than memory spills, within its limits, and holds up no small read."""
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from client import Client, refused
-from program import Node, Program, wait_for
+from program import PATIENCE_SECONDS, Node, Program, wait_for
 
 ROWS = 120_000
 # About 60 MB, of a budget of 36.
@@ -122,11 +123,13 @@ def test_heavy_queries_take_turns_and_key_reads_pass_them(small):
 def test_the_spill_has_a_limit_and_a_crash_leaves_none(program):
     with Node(program, "--memory-limit=64MiB") as node:
         node.start().quire("sql", "-c", FILL)
-        with ThreadPoolExecutor(1) as pool:
-            job = pool.submit(node.quire.refusal, "sql", "-c", SORT)
+        # The sort cannot end, and delete its spill, while nobody reads its rows.
+        command = [program.binary, "sql", "--format=csv", "-c", SORT]
+        with subprocess.Popen(command, env=node.quire.environment, stdout=subprocess.PIPE) as sort:
             wait_for(lambda: spilled(node), "a spill")
             node.kill()
-        assert job.result() and spilled(node)
+            sort.communicate(timeout=PATIENCE_SECONDS)
+        assert sort.returncode == 1 and spilled(node)
         node.arguments += ("--spill-limit=1MiB",)
         assert not spilled(node.start())
         assert "[53200]" in (refusal := node.quire.refusal("sql", "-c", SORT)) and "--spill-limit" in refusal

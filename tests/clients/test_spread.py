@@ -146,10 +146,10 @@ def test_a_query_is_seen_and_cancelled_from_another_reader_by_its_caller_or_an_a
             with refused("57014"):
                 job.result()
             wait_for(lambda: not root.rows(running, [ENDLESS]), "the query to leave the list")
+    assert is_spread(worker, ENDLESS)
     worker.run("SET statement_timeout = '300ms'")
     with refused("57014"):
         worker.rows(ENDLESS)
-    assert is_spread(worker, ENDLESS)
     wait_for(lambda: not any(map(is_busy, readers)), "every part to stop")
 
 

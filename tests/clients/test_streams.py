@@ -155,18 +155,23 @@ def test_a_branch_has_its_own_consumers_and_takes_them_with_it(db, connect):
 
 
 def test_consumers_spread_over_readers_and_with_leases_and_stops_outlive_a_node(program):
+    def places(db):
+        return sorted(json.loads(row[2])["nodes"] for row in db.rows("INFO FOR TOPIC CONSUMERS"))
+
+    def states(db):
+        return [[json.loads(text)["state"] for text in row[1:3]] for row in db.rows("INFO FOR TOPIC CONSUMERS")]
+
     with Cluster(program, coordinators=3) as cluster:
         nodes = {node.name: node for node in cluster.start()}
         with Client(next(iter(nodes.values())).url) as db:
             db.run(SALES, "DEFINE TOPIC events", "DEFINE CONSUMER GROUP 'h' ON TOPIC events LEASE '1h'")
             db.run(*(f"DEFINE TOPIC CONSUMER {name} FROM events GROUP 'g' {INTO} stop" for name in ("a", "b", "feed")))
-            places = [json.loads(row[2])["nodes"] for row in db.rows("INFO FOR TOPIC CONSUMERS")]
-            assert sorted(places) == [[name] for name in sorted(nodes)]
+            wait_for(lambda: places(db) == [[name] for name in sorted(nodes)], "a consumer on each reader")
             db.run("ALTER TOPIC CONSUMER a STOP", "ALTER TOPIC CONSUMER b STOP")
             append(db, {"ref": "a"}, {"ref": "b"}, {"ref": "c"})
             db.run("READ FROM events GROUP 'h' LIMIT 3", "ACK events GROUP 'h' OFFSETS 1")
             db.run("NACK events GROUP 'h' OFFSETS 2")
-            [lost] = running(db, lag=0)["nodes"]
+            [lost] = running(db, state="running", lag=0)["nodes"]
             writer = db.value("SELECT writer FROM system.branches")
         for name in dict.fromkeys([writer, lost]):
             nodes[name].kill()
@@ -176,7 +181,8 @@ def test_consumers_spread_over_readers_and_with_leases_and_stops_outlive_a_node(
             nodes[name].start()
         with Client(nodes[lost].url) as db:
             assert [(row[0], row[3]) for row in db.rows("READ FROM events GROUP 'h' LIMIT 2")] == [(2, 2), (4, 1)]
-            states = [[json.loads(text)["state"] for text in row[1:3]] for row in db.rows("INFO FOR TOPIC CONSUMERS")]
-            assert states == [["stopped", "stopped"], ["stopped", "stopped"], ["started", "running"]]
+            # The shares are dealt again as each reader hears of the one that is back.
+            expected = [["stopped", "stopped"], ["stopped", "stopped"], ["started", "running"]]
+            wait_for(lambda: states(db) == expected, "only feed to run")
             versions = db.value("SELECT count(*) FROM sales FOR SYSTEM_TIME ALL FOR VALID_TIME ALL")
             assert versions == db.value("SELECT count(*) FROM events")
