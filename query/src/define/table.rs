@@ -14,7 +14,7 @@ use quire_proto::entry::Kind;
 use quire_proto::{Check, Embedding, Entry, Index};
 use quire_store::{TableReader, check_unique, key_text};
 
-use super::derived;
+use super::{derived, view};
 use crate::Scope;
 use crate::syntax::{Alteration, IfExists, IndexKind, identifier, name_of, stored_expression, text_to_store};
 use crate::write::{check_formula, default_formula};
@@ -69,7 +69,12 @@ pub(super) async fn alter(scope: &Scope, table: &Table, alterations: &[Alteratio
     }
     for alteration in alterations {
         let fields_before = editor.table.fields.len();
+        let before = changes_names(alteration).then(|| editor.table.clone());
         editor.apply(alteration).await?;
+        // At each step, since a later one could give a name that a view has lost to another field.
+        if let Some(before) = before {
+            view::check_names(scope, &table.name, &before, &editor.table)?;
+        }
         if let Alteration::AddField { constraints, .. } = alteration
             && editor.table.fields.len() > fields_before
         {
@@ -79,6 +84,11 @@ pub(super) async fn alter(scope: &Scope, table: &Table, alterations: &[Alteratio
         }
     }
     Ok(editor.table)
+}
+
+fn changes_names(alteration: &Alteration) -> bool {
+    use Alteration::{AddField, DropField, Embed, RenameField};
+    matches!(alteration, AddField { .. } | DropField { .. } | Embed { .. } | RenameField { .. })
 }
 
 struct Editor<'a> {

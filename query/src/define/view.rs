@@ -3,15 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use datafusion::common::Column;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
+use datafusion::logical_expr::{Expr, LogicalPlan};
 use quire_model::catalog::{self, Catalog, Relation, View};
 use quire_model::names::{quoted, shown};
-use quire_model::{BranchId, Error, Result, TableId, error, refuse};
+use quire_model::{BranchId, Error, Result, Table, TableId, error, refuse};
 use quire_proto::Entry;
 use quire_proto::entry::Kind;
 
 use super::derived::succeeding;
 use super::{Proposal, free_name};
 use crate::derive::table_of_view;
+use crate::errors::Refused;
 use crate::output::shown_name;
 use crate::plan::Planner;
 use crate::syntax::{IfExists, stored_query};
@@ -124,19 +128,65 @@ fn broken(view: &View, cause: Error) -> Error {
     error!(DependedOn, "view {} would stop working: {}", shown(&view.name), cause.message)
 }
 
+fn views_on(scope: &Scope, read: TableId) -> Result<Vec<&View>> {
+    let readers = readers(scope, vec![read])?.into_iter();
+    Ok(readers.filter_map(|(_, one)| if let Relation::View(view) = one { Some(&**view) } else { None }).collect())
+}
+
+fn with_relation(scope: &Scope, old_name: &str, name: &str, relation: Relation) -> Result<Scope> {
+    let catalog = Arc::new(scope.catalog.replacing(scope.branch()?.id, old_name, name, relation));
+    Ok(Scope { catalog, ..scope.clone() })
+}
+
 /// Refuses a new definition of a relation under which it, or a view that reads it, could not be planned.
 pub(super) fn check_readers(scope: &Scope, old_name: &str, name: &str, changed: Relation) -> Result<()> {
-    let readers = readers(scope, vec![changed.id()])?.into_iter();
-    let readers =
-        Vec::from_iter(readers.filter_map(|(_, one)| if let Relation::View(view) = one { Some(view) } else { None }));
+    let readers = views_on(scope, changed.id())?;
     if readers.is_empty() && matches!(changed, Relation::Table(_)) {
         return Ok(());
     }
-    let catalog = Arc::new(scope.catalog.replacing(scope.branch()?.id, old_name, name, changed.clone()));
-    let trial = Scope { catalog, ..scope.clone() };
+    let trial = with_relation(scope, old_name, name, changed.clone())?;
     let planner = Planner::of_definitions(&trial);
     if let Relation::View(view) = changed {
         planner.view(&view)?;
     }
     readers.iter().try_for_each(|view| planner.view(view).map(drop).map_err(|cause| broken(view, cause)))
+}
+
+/// Refuses to add, drop or rename one field of the table `name`, if a name in a view would lose or change its meaning.
+pub(super) fn check_names(scope: &Scope, name: &str, before: &Table, after: &Table) -> Result<()> {
+    let views = views_on(scope, after.id)?;
+    if views.is_empty() {
+        return Ok(());
+    }
+    let with = |table: &Table| with_relation(scope, name, name, Relation::Table(Arc::new(table.clone())));
+    let (before, after) = (with(before)?, with(after)?);
+    for view in views {
+        let meant = |trial: &Scope| bindings(&Planner::of_definitions(trial).view_rows(view)?);
+        let new = meant(&after).map_err(|cause| broken(view, cause))?;
+        if meant(&before).is_ok_and(|old| old != new) {
+            refuse!(DependedOn, "view {} would read or join by other fields; replace it first", shown(&view.name));
+        }
+    }
+    Ok(())
+}
+
+/// The columns that the plan filters or joins by, and those that it takes from an outer query, which are marked. These
+/// are where a name can pass from one field to another with no error. Outputs are left out, since a `*` may grow.
+fn bindings(plan: &LogicalPlan) -> Result<Vec<(Column, bool)>> {
+    let mut found = Vec::new();
+    let visit = |step: &LogicalPlan| {
+        let is_condition = matches!(step, LogicalPlan::Filter(_) | LogicalPlan::Join(_));
+        step.apply_expressions(|expr| {
+            expr.apply(|part| {
+                match part {
+                    Expr::OuterReferenceColumn(_, column) => found.push((column.clone(), true)),
+                    Expr::Column(column) if is_condition => found.push((column.clone(), false)),
+                    _ => {}
+                }
+                Ok(TreeNodeRecursion::Continue)
+            })
+        })
+    };
+    plan.apply_with_subqueries(visit).refused()?;
+    Ok(found)
 }
