@@ -56,9 +56,11 @@ pub(super) fn require(scope: &Scope, table: &Table, write: &Write) -> Result<boo
     match &write.action {
         Action::Insert { fields, on_conflict, .. } => {
             rights = of_insert(on_conflict);
-            is_past = matches!(on_conflict, OnConflict::DoUpdate(..))
+            let updates = matches!(on_conflict, OnConflict::DoUpdate(..));
+            // What `UNTIL NEXT` returns ends where a stored version begins.
+            is_past = (updates || matches!(on_conflict, OnConflict::ReplaceUntilNext))
                 && fields.iter().any(|name| name == SystemField::ValidFrom.name());
-            reads |= is_past;
+            reads |= is_past && updates;
         }
         Action::Update { change, from } => {
             let expressions = change.values.iter().map(|(_, value)| value).chain(change.condition.as_deref());
