@@ -8,7 +8,7 @@ use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::{Parser, ParserError};
 use datafusion::sql::sqlparser::tokenizer::Token;
 
-use super::{effort, search};
+use super::{effort, grouping, search};
 
 #[derive(Debug)]
 pub(super) struct Quire;
@@ -44,6 +44,7 @@ impl Dialect for Quire {
     fn get_next_precedence(&self, parser: &Parser) -> Option<Result<u8, ParserError>> {
         search::matches_is_next(parser)
             .then(|| Ok(self.prec_value(Precedence::Like)))
+            .or_else(|| grouping::precedence(parser))
             .or_else(|| POSTGRES.get_next_precedence(parser))
     }
 
@@ -51,7 +52,7 @@ impl Dialect for Quire {
     fn parse_prefix(&self, parser: &mut Parser) -> Option<Result<Expr, ParserError>> {
         effort::count_try();
         let is_bare = parser.peek_keyword(Keyword::WHEN) && parser.get_current_token().token != Token::Period;
-        is_bare.then(|| parser.expected("an expression", parser.peek_token()))
+        is_bare.then(|| parser.expected("an expression", parser.peek_token())).or_else(|| grouping::prefix(parser))
     }
 
     /// The parser asks this at the start of each `SELECT`.
@@ -61,7 +62,9 @@ impl Dialect for Quire {
     }
 
     fn parse_infix(&self, parser: &mut Parser, left: &Expr, precedence: u8) -> Option<Result<Expr, ParserError>> {
-        search::matches_is_next(parser).then(|| search::matches(parser, left, precedence))
+        search::matches_is_next(parser)
+            .then(|| search::matches(parser, left, precedence))
+            .or_else(|| grouping::infix(parser, left, precedence))
     }
 
     fn prec_value(&self, precedence: Precedence) -> u8 {

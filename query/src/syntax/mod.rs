@@ -5,6 +5,7 @@ mod derived;
 mod dialect;
 mod effort;
 mod governance;
+mod grouping;
 pub(crate) mod ignored;
 mod options;
 mod qualifiers;
