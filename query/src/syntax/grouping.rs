@@ -116,7 +116,7 @@ fn compares_with_rows(parser: &Parser) -> bool {
 }
 
 /// The parser only lends the left operand. A chain copies it at each link, so the copy counts as effort.
-fn copied(left: &Expr) -> Box<Expr> {
+pub(super) fn copied(left: &Expr) -> Box<Expr> {
     let _ = visit_expressions(left, |_| {
         effort::count_try();
         ControlFlow::<()>::Continue(())

@@ -6,6 +6,7 @@ use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use quire_index::vector::Metric;
 use quire_model::{Result, Type};
 
+use super::grouping::copied;
 use super::tokens::is_word;
 use super::{bracketed, list, next_name, take};
 
@@ -86,7 +87,7 @@ pub(super) fn matches_is_next(parser: &Parser) -> bool {
 pub(super) fn matches(parser: &mut Parser, text: &Expr, precedence: u8) -> Result<Expr, ParserError> {
     let (is_negated, _, takes_any) = (take(parser, "NOT"), take(parser, "MATCHES"), take(parser, "ANY"));
     let op = BinaryOperator::Custom(if takes_any { "MATCHES ANY" } else { "MATCHES" }.into());
-    let test = Expr::BinaryOp { left: text.clone().into(), op, right: parser.parse_subexpr(precedence)?.into() };
+    let test = Expr::BinaryOp { left: copied(text), op, right: parser.parse_subexpr(precedence)?.into() };
     Ok(if is_negated { Expr::UnaryOp { op: UnaryOperator::Not, expr: test.into() } } else { test })
 }
 
