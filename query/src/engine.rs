@@ -71,6 +71,8 @@ impl Engine {
         // A file for each batch that a repartition spills. Two threads may otherwise each have one open, and the reader
         // then waits for good at the end of the first.
         options.set("datafusion.execution.max_spill_file_size_bytes", "1").refused()?;
+        // No scan reads a filter that is made while the plan runs.
+        options.set("datafusion.optimizer.enable_dynamic_filter_pushdown", "false").refused()?;
         // As in PostgreSQL, `SELECT * FROM sorted_view LIMIT 10` gives the view's first rows.
         options.sql_parser.enable_subquery_sort_elimination = false;
         // The check compares field metadata too, which DataFusion does not carry through every function.
@@ -81,7 +83,7 @@ impl Engine {
             .with_default_features()
             .with_analyzer_rule(Arc::new(crate::plan::FloatText))
             .with_optimizer_rules(crate::plan::optimizer_rules())
-            .with_physical_optimizer_rule(Arc::new(crate::plan::YieldingJoins))
+            .with_physical_optimizer_rules(crate::plan::physical_rules())
             .build();
         datafusion_functions_json::register_all(&mut state).refused()?;
         crate::plan::bound_functions(&mut state, files.budget.most()).refused()?;

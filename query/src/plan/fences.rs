@@ -1,20 +1,20 @@
 //! Keeps a condition from growing exponentially on its way down a plan.
 //!
-//! DataFusion pushes a condition, or the bound of a sort or a join, through a step by writing out each column's
-//! expression in it. So steps that each read a column twice double it. It pushes nothing through a volatile call, and
-//! a column that has grown large is wrapped in one that returns its argument.
+//! DataFusion pushes a condition through a step by writing out each column's expression in it. So steps that each read a
+//! column twice double it. It pushes nothing through a volatile call, and a column that has grown large is wrapped in one
+//! that returns its argument.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, FieldRef};
+use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{Column, Result as Planned};
+use datafusion::common::{Column, Result as Planned, ScalarValue};
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::grouping_set_to_exprlist;
 use datafusion::logical_expr::{
     ColumnarValue, Expr, LogicalPlan, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
-    Volatility,
+    TypeSignature, Volatility,
 };
 use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
 
@@ -128,8 +128,10 @@ fn fenced(plan: LogicalPlan) -> Planned<Transformed<LogicalPlan>> {
     })
 }
 
-fn fence() -> ScalarUDF {
-    Fence(Signature::any(1, Volatility::Volatile)).into()
+/// Returns its first argument, or NULL if it has none.
+pub(super) fn fence() -> ScalarUDF {
+    let shapes = vec![TypeSignature::Nullary, TypeSignature::VariadicAny];
+    Fence(Signature::one_of(shapes, Volatility::Volatile)).into()
 }
 
 pub(super) fn named(name: &str) -> Option<ScalarUDF> {
@@ -149,14 +151,14 @@ impl ScalarUDFImpl for Fence {
     }
 
     fn return_type(&self, given: &[DataType]) -> Planned<DataType> {
-        Ok(given[0].clone())
+        Ok(given.first().cloned().unwrap_or(DataType::Null))
     }
 
     fn return_field_from_args(&self, given: ReturnFieldArgs) -> Planned<FieldRef> {
-        Ok(given.arg_fields[0].clone())
+        Ok(given.arg_fields.first().cloned().unwrap_or_else(|| Field::new(FENCE, DataType::Null, true).into()))
     }
 
-    fn invoke_with_args(&self, mut call: ScalarFunctionArgs) -> Planned<ColumnarValue> {
-        Ok(call.args.remove(0))
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Planned<ColumnarValue> {
+        Ok(call.args.into_iter().next().unwrap_or(ScalarValue::Null.into()))
     }
 }

@@ -1,6 +1,7 @@
 //! Plans queries: the syntax tree is rewritten, DataFusion plans it, and the plan is made to behave as PostgreSQL's.
 
 mod aggregates;
+mod beliefs;
 mod checked;
 mod context;
 mod expressions;
@@ -55,7 +56,7 @@ pub(crate) use functions::{ANY_VECTOR, Cast, Constant, on_arrays, own_function, 
 use futures::{StreamExt, stream};
 pub(crate) use growth::bound_functions;
 pub(crate) use kernels::FOUND_IN;
-pub(crate) use optimizer::optimizer_rules;
+pub(crate) use optimizer::{optimizer_rules, physical_rules};
 pub(crate) use output_names::name_items;
 pub use parameters::parameter_types;
 pub(crate) use parameters::place_of;
@@ -68,7 +69,6 @@ pub(crate) use rewrite::{hidden_fields, select, table_named, target_schema};
 pub(crate) use slot::Slot;
 pub(crate) use spellings::{call, plain_cast, taken};
 pub(crate) use subqueries::by_row;
-pub(crate) use yielding::YieldingJoins;
 
 use self::context::Context;
 use crate::errors::Refused;

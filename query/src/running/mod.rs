@@ -10,7 +10,6 @@ mod revocable;
 mod share;
 mod tasks;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -44,7 +43,6 @@ pub(crate) fn with_options(state: &SessionState, options: &[(&str, &str)]) -> Re
     Ok(state)
 }
 
-pub(crate) const NO_DYNAMIC_FILTERS: (&str, &str) = ("optimizer.enable_dynamic_filter_pushdown", "false");
 const NO_SHARED_JOIN_TABLES: [(&str, &str); 2] = [
     ("optimizer.hash_join_single_partition_threshold", "0"),
     ("optimizer.hash_join_single_partition_threshold_rows", "0"),
@@ -87,12 +85,7 @@ pub(crate) async fn execute_query(scope: &Scope, plan: &LogicalPlan) -> Result<R
 }
 
 async fn start(scope: &Scope, plan: &LogicalPlan, is_query: bool) -> Result<Rows> {
-    let mut state = Cow::Borrowed(&scope.engine.state);
-    // A filter that is made while the plan runs shows rows in the order in which they are stored.
-    if matches!(plan, LogicalPlan::Analyze(_)) && !scope.is_admin {
-        state = Cow::Owned(with_options(&state, &[NO_DYNAMIC_FILTERS])?);
-    }
-    let local = physical(scope, &state, plan).await?;
+    let local = physical(scope, &scope.engine.state, plan).await?;
     let spread = if is_query { Box::pin(Spread::of(scope, plan, &local)).await? } else { None };
     let (schema, scope) = (local.schema(), scope.clone());
     let again =

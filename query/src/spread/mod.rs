@@ -39,7 +39,7 @@ pub(crate) use self::worker::worker;
 pub use self::worker::{Cluster, Dial};
 use crate::Scope;
 use crate::errors::{Refused, carried};
-use crate::running::{NO_DYNAMIC_FILTERS, floor_bytes, physical, with_options};
+use crate::running::{floor_bytes, physical, with_options};
 use crate::scan::Source;
 
 /// A merge of longer sorted streams is done as one sort.
@@ -60,7 +60,7 @@ impl Spread {
         // With one partition, a plan would have no exchange at which to cut it.
         let (engine, partitions) = (&scope.engine, CORES.max(2).to_string());
         let joined_subqueries = ("optimizer.enable_physical_uncorrelated_scalar_subquery", "false");
-        let options = [NO_DYNAMIC_FILTERS, joined_subqueries, ("execution.target_partitions", &partitions)];
+        let options = [joined_subqueries, ("execution.target_partitions", &partitions)];
         let state = with_options(&engine.state, &options)?;
         let Ok(whole) = physical(scope, &state, logical).await else { return Ok(None) };
         let whole = whole.transform_up(without_long_merge).refused()?.data;
