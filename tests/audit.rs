@@ -1,9 +1,7 @@
 //! The audit, when its disk, its objects or its node fail.
 
-use std::time::Duration;
-
 use crate::machine::{Fault, Machine};
-use crate::node::{Running, run, usual_limits};
+use crate::node::{Running, eventually, run, usual_limits};
 
 async fn started() -> (Machine, Running) {
     let machine = Machine::new();
@@ -51,8 +49,11 @@ fn a_write_whose_caller_left_during_its_commit_has_an_unknown_outcome() {
     run(async {
         let (machine, node) = started().await;
         let (root, stalled) = (node.connect(), machine.stall.write().await);
-        let left = tokio::time::timeout(Duration::from_millis(500), root.attempt("INSERT INTO t VALUES (2)")).await;
-        assert!(left.is_err());
+        let before = machine.state.lock().syncs_begun;
+        tokio::select! {
+            _ = root.attempt("INSERT INTO t VALUES (2)") => panic!("it did not wait for its sync"),
+            () = eventually(|| machine.state.lock().syncs_begun > before) => {}
+        }
         drop(stalled);
         assert_eq!(root.run("SELECT sqlstate FROM system.audit WHERE statement LIKE 'INSERT%(2)'").await, ["40003"]);
         node.cut_power().await;

@@ -32,10 +32,10 @@ fn files_level_off_in_the_background_while_writes_go_on() {
             db.run(&format!("UPDATE t SET n = n + 1 WHERE k = {}; FLUSH", step % 10)).await;
         }
         eventually(|| {
-            machine.count(".parquet") <= 6 && machine.count(".internal") <= 3 && machine.count(".manifest") == 1
+            let bounds = [(".parquet", 6), (".internal", 3), (".closures", 9)];
+            bounds.iter().all(|(kind, most)| machine.count(kind) <= *most) && machine.count(".manifest") == 1
         })
         .await;
-        assert!(machine.count(".closures") <= 9);
         assert_eq!(db.run("SELECT min(n), max(n), count(*) FROM t").await, ["6 6 10"]);
         assert_eq!(db.run("SELECT count(*) FROM t FOR VALID_TIME ALL").await, ["70"]);
         assert_eq!(db.run("WAIT FOR INDEXER; SELECT head, indexed FROM system.branches").await, ["62 62"]);

@@ -34,6 +34,8 @@ pub struct State {
     pub calls: u64,
     /// Of branches' WALs, and not of Raft's log.
     pub syncs: u64,
+    /// Syncs of a branch's WAL that have begun, which a stall holds up.
+    pub syncs_begun: u64,
     pub object_bytes_read: u64,
     /// Strikes the call with this number.
     pub fault: Option<(u64, Fault)>,
@@ -192,6 +194,7 @@ impl DiskFile for OpenFile {
     }
 
     fn sync(&mut self) -> io::Result<()> {
+        self.0.machine.state.lock().syncs_begun += u64::from(self.0.root == "wal");
         drop(futures_executor::block_on(self.0.machine.stall.read()));
         self.0.call(false, |state| {
             if state.fails_syncs {
