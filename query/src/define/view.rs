@@ -164,18 +164,27 @@ pub(super) fn check_names(scope: &Scope, name: &str, before: &Table, after: &Tab
         let meant = |trial: &Scope| bindings(&Planner::of_definitions(trial).view_rows(view)?);
         let new = meant(&after).map_err(|cause| broken(view, cause))?;
         if meant(&before).is_ok_and(|old| old != new) {
-            refuse!(DependedOn, "view {} would read or join by other fields; replace it first", shown(&view.name));
+            refuse!(
+                DependedOn,
+                "view {} would read, join, group or sort by other fields; replace it first",
+                shown(&view.name)
+            );
         }
     }
     Ok(())
 }
 
-/// The columns that the plan filters or joins by, and those that it takes from an outer query, which are marked. These
-/// are where a name can pass from one field to another with no error. Outputs are left out, since a `*` may grow.
+/// The columns that the plan filters, joins, groups or sorts by, and those that it takes from an outer query, which are
+/// marked. These are where a name or a position can pass from one field to another with no error. Outputs are left out,
+/// since a `*` may grow.
 fn bindings(plan: &LogicalPlan) -> Result<Vec<(Column, bool)>> {
     let mut found = Vec::new();
     let visit = |step: &LogicalPlan| {
-        let is_condition = matches!(step, LogicalPlan::Filter(_) | LogicalPlan::Join(_));
+        let is_condition = matches!(step, LogicalPlan::Filter(_) | LogicalPlan::Join(_) | LogicalPlan::Sort(_));
+        if let LogicalPlan::Aggregate(aggregate) = step {
+            let keys = aggregate.group_expr.iter().flat_map(Expr::column_refs).collect::<BTreeSet<_>>();
+            found.extend(keys.into_iter().map(|column| (column.clone(), false)));
+        }
         step.apply_expressions(|expr| {
             expr.apply(|part| {
                 match part {

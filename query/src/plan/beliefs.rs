@@ -1,20 +1,22 @@
 //! Keeps DataFusion from carrying what it knows of a step's input to rows of which that is false.
 //!
 //! It believes that a constant stays one where an outer join or a grouping set puts NULL in its place, that grouping sets
-//! keep their input's order, and that a hash join's rows with equal keys of order come in its build side's order. It then
-//! leaves out sorts, and ends groups and windows too early. So such rows pass through fences, of which nothing is known.
+//! keep their input's order, that a join keeps a union's arms apart, and that a hash join's rows with equal keys of order
+//! come in its build side's order. It then leaves out sorts, and ends groups and windows too early. So such rows pass
+//! through fences, of which nothing is known.
 
 use std::sync::Arc;
 
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{JoinType, Result as Planned};
 use datafusion::config::ConfigOptions;
-use datafusion::physical_expr::ScalarFunctionExpr;
 use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::{AcrossPartitions, ScalarFunctionExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::joins::{HashJoinExec, NestedLoopJoinExec};
 use datafusion::physical_plan::projection::ProjectionExec;
+use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::{
     ChildrenPropertiesMode, ExecutionPlan, ExecutionPlanProperties, PhysicalExpr, ReplaceChildrenOptions,
 };
@@ -60,14 +62,30 @@ fn doubts(step: &Step) -> Planned<Vec<bool>> {
         (*join.join_type(), join.left(), join.right(), has_false_order)
     } else if let Some(join) = step.downcast_ref::<NestedLoopJoinExec>() {
         (*join.join_type(), join.left(), join.right(), false)
+    } else if step.is::<UnionExec>() {
+        return Ok(step.children().into_iter().map(has_equal_columns).collect());
     } else {
         let makes_sets = |input: &AggregateExec| input.group_expr().has_grouping_set();
         return Ok(step.children().into_iter().map(|input| input.downcast_ref().is_some_and(makes_sets)).collect());
     };
     Ok(vec![
-        has_false_order || (matches!(kind, JoinType::Right | JoinType::Full) && is_false_of_nulls(left)),
-        matches!(kind, JoinType::Left | JoinType::Full) && is_false_of_nulls(right),
+        has_false_order
+            || has_tag(left)
+            || (matches!(kind, JoinType::Right | JoinType::Full) && is_false_of_nulls(left)),
+        has_tag(right) || (matches!(kind, JoinType::Left | JoinType::Full) && is_false_of_nulls(right)),
     ])
+}
+
+/// A constant that differs between partitions, as between a union's arms. A join may mix the partitions.
+fn has_tag(rows: &Step) -> bool {
+    let constants = rows.equivalence_properties().constants();
+    constants.iter().any(|constant| constant.across_partitions == AcrossPartitions::Heterogeneous)
+}
+
+/// Such an arm is sorted by one of the two, and its union is then not known to be sorted by both.
+fn has_equal_columns(rows: &Step) -> bool {
+    let mut classes = rows.equivalence_properties().eq_group().iter();
+    classes.any(|class| class.iter().filter(|member| member.is::<Column>()).count() > 1)
 }
 
 /// Sorts that a window or an aggregate needs are still to come.

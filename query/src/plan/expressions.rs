@@ -28,6 +28,7 @@ use crate::postgres::counts_from_zero;
 const DIVIDEND_SCALE: i8 = 12;
 
 pub(super) fn conform_plan(scope: &Scope, plan: LogicalPlan) -> Planned<LogicalPlan> {
+    let plan = super::group_keys::conform(plan, &Default::default())?.data;
     let conformed = plan.transform_up_with_subqueries(|plan| {
         let schema = merge_schema(&plan.inputs());
         let plan = keeping_names(plan, |expr| conform(scope, expr, &schema))?;

@@ -5,7 +5,6 @@
 //! that returns its argument.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
@@ -16,7 +15,7 @@ use datafusion::logical_expr::{
     ColumnarValue, Expr, LogicalPlan, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature,
     TypeSignature, Volatility,
 };
-use datafusion::optimizer::{ApplyOrder, OptimizerConfig, OptimizerRule};
+use datafusion::optimizer::{OptimizerConfig, OptimizerRule};
 
 const MAX_READS: usize = 256;
 const FENCE: &str = "fence of";
@@ -32,37 +31,6 @@ impl OptimizerRule for Fences {
     fn rewrite(&self, plan: LogicalPlan, _: &dyn OptimizerConfig) -> Planned<Transformed<LogicalPlan>> {
         fenced(plan)
     }
-}
-
-/// DataFusion's rule that narrows outer joins, which would write a condition out through volatile calls too.
-#[derive(Debug)]
-pub(super) struct OuterJoins(pub Arc<dyn OptimizerRule + Send + Sync>);
-
-impl OptimizerRule for OuterJoins {
-    fn name(&self) -> &str {
-        self.0.name()
-    }
-
-    fn apply_order(&self) -> Option<ApplyOrder> {
-        self.0.apply_order()
-    }
-
-    fn rewrite(&self, plan: LogicalPlan, config: &dyn OptimizerConfig) -> Planned<Transformed<LogicalPlan>> {
-        if matches!(&plan, LogicalPlan::Filter(filter) if is_behind_volatile(&filter.input)) {
-            return Ok(Transformed::no(plan));
-        }
-        self.0.rewrite(plan, config)
-    }
-}
-
-fn is_behind_volatile(mut step: &LogicalPlan) -> bool {
-    while let LogicalPlan::Projection(projection) = step {
-        if projection.expr.iter().any(Expr::is_volatile) {
-            return true;
-        }
-        step = projection.input.as_ref();
-    }
-    false
 }
 
 /// How many reads of columns each column stands for when it is written out, where that is more than one.

@@ -1,15 +1,18 @@
 //! Plans queries: the syntax tree is rewritten, DataFusion plans it, and the plan is made to behave as PostgreSQL's.
 
 mod aggregates;
+mod amended;
 mod beliefs;
 mod checked;
 mod context;
+mod dependencies;
 mod expressions;
 mod extremes;
 mod fences;
 mod float_text;
 mod formula;
 mod functions;
+mod group_keys;
 mod growth;
 mod json;
 mod kernels;

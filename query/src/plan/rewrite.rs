@@ -13,7 +13,7 @@ use quire_model::names::shown;
 use quire_model::{Error, Field, Result, SystemField, error, limits, refuse};
 
 use super::spellings::{Copies, respell};
-use super::{functions, lists, output_names, pipes, size, windows};
+use super::{functions, group_keys, lists, output_names, pipes, size, windows};
 use crate::Scope;
 use crate::syntax::{Axis, Span, clauses, identifier, ignored, name_of, name_parts, stored_query};
 
@@ -145,6 +145,7 @@ impl VisitorMut for Rewriter<'_> {
     }
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
+        group_keys::respell(select);
         flow(ignored::check_select(select).and_then(|()| windows::write_out(select, None, &mut self.copies)))
     }
 
@@ -170,6 +171,7 @@ impl VisitorMut for Rewriter<'_> {
     fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<Error> {
         if let Expr::Function(call) = expr {
             flow(self.check_call(call))?;
+            windows::write_frame(call);
         }
         flow(ignored::check_cast(expr).and_then(|()| respell(expr, &mut self.copies)))
     }

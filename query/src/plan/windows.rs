@@ -42,6 +42,15 @@ pub(super) fn check_names_none(call: &Function) -> Result<()> {
     }
 }
 
+/// With no frame, DataFusion would leave a row's peers out wherever it believes the order to have no ties.
+pub(super) fn write_frame(call: &mut Function) {
+    if let Some(WindowType::WindowSpec(window)) = &mut call.over
+        && !window.order_by.is_empty()
+    {
+        window.window_frame.get_or_insert_default();
+    }
+}
+
 fn unknown(name: &Ident) -> Error {
     error!(UnknownObject, "window {} does not exist", shown(&name_of(name)))
 }
