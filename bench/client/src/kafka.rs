@@ -2,10 +2,9 @@
 //! batches into PostgreSQL and stores its offsets with them.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime};
 
 use futures::{StreamExt, TryStreamExt};
-use quire_model::{Clock, SystemClock};
 use rdkafka::consumer::{BaseConsumer, Consumer};
 use rdkafka::mocking::MockCluster;
 use rdkafka::producer::{BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
@@ -121,14 +120,15 @@ impl Flow {
         Ok(server.batch_execute(drop).await.map(|()| measured)?)
     }
 
-    /// The clock starts when the consumer has its partitions, which its first commit, of no rows, records.
+    /// The clock starts when the consumer has its partitions, which its first commit, of no rows, records. It ends with
+    /// the last commit, so that asking for that need not take the cores from the consumer.
     async fn by_quire(&self, quire: &Client, brokers: &str) -> Outcome<Value> {
         let before: i64 = quire.query_one("SELECT coalesce(max(commit_id), 0) FROM system.commits", &[]).await?.get(0);
         define(quire, brokers, 100).await?;
         let commits = format!("FROM system.commits WHERE commit_id > {before}");
-        let all = format!("SELECT 1 {commits} HAVING sum(row_count) = {}", self.messages);
-        first_row(quire, &all, Duration::from_millis(25)).await?;
-        let ended = UNIX_EPOCH + Duration::from_micros(SystemClock.now().0.try_into()?);
+        let last =
+            format!("SELECT max(committed_at) {commits} AND row_count > 0 HAVING sum(row_count) = {}", self.messages);
+        let ended: SystemTime = first_row(quire, &last, Duration::from_millis(500)).await?.get(0);
         let first = quire
             .query_one(&format!("SELECT committed_at, row_count {commits} ORDER BY commit_id LIMIT 1"), &[])
             .await?;
