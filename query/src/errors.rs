@@ -18,7 +18,6 @@ const WORDS: &[(&str, Code)] = &[
     ("Cannot coerce", Code::UnknownFunction),
     ("Cannot infer common", Code::UnknownFunction),
     ("Cannot get result type", Code::UnknownFunction),
-    ("must appear in the GROUP BY", Code::Grouping),
     ("Aggregate functions are not allowed", Code::Grouping),
     ("non-boolean", Code::TypeMismatch),
     ("Incompatible inputs for Union", Code::TypeMismatch),
@@ -60,6 +59,10 @@ pub(crate) fn carried(error: Error) -> DataFusionError {
     DataFusionError::External(Box::new(error))
 }
 
+pub(crate) fn ungrouped(field: &str) -> Error {
+    error!(Grouping, "field {} must be in GROUP BY, or inside an aggregate", shown(shown_name(field)))
+}
+
 fn syntax(cause: &ParserError) -> Error {
     match cause {
         ParserError::RecursionLimitExceeded => error!(TooComplex, "the statement is nested too deeply"),
@@ -98,6 +101,17 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
         }
         DataFusionError::Plan(_) if whole.contains(crate::govern::STORED_MARK) && whole.contains("GROUP BY") => {
             error!(Grouping, "a write cannot hold an aggregate outside a subquery")
+        }
+        DataFusionError::Plan(cause)
+            if let Some((start, _)) = cause.split_once("\" must appear in the GROUP BY")
+                && let Some((_, field)) = start.split_once("column \"") =>
+        {
+            // The table of a field in USING has a mark for a name.
+            let merged = field.split_once('.').filter(|(table, _)| table.contains(crate::output::DISTINCT_MARK));
+            ungrouped(merged.map_or(field, |(_, name)| name))
+        }
+        DataFusionError::NotImplemented(_) if whole.contains("logical expression AggregateFunction") => {
+            error!(Grouping, "an aggregate belongs in the outputs, in HAVING or in ORDER BY")
         }
         DataFusionError::Plan(cause) | DataFusionError::NotImplemented(cause)
             if let Some((_, own)) = LACKING.iter().find(|(words, _)| cause.contains(words)) =>

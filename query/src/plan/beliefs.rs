@@ -10,7 +10,7 @@ use std::sync::Arc;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{JoinType, Result as Planned};
 use datafusion::config::ConfigOptions;
-use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::expressions::{Column, lit};
 use datafusion::physical_expr::{AcrossPartitions, ScalarFunctionExpr};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::aggregates::AggregateExec;
@@ -102,7 +102,8 @@ fn is_false_of_nulls(rows: &Step) -> bool {
     members.any(|member| !member.is::<Column>() || known.is_expr_constant(member).is_some())
 }
 
-/// Any call of constants is taken for a constant, so each fence also takes one that has no argument.
+/// Any call of constants is taken for a constant, so each fence also takes one that has no argument. Calls of equal
+/// columns are taken for equal, so it takes its place too.
 fn fenced(rows: Step, options: &ConfigOptions) -> Planned<Step> {
     let (schema, fence, options) = (rows.schema(), Arc::new(fence()), Arc::new(options.clone()));
     let call = |arguments| {
@@ -110,7 +111,8 @@ fn fenced(rows: Step, options: &ConfigOptions) -> Planned<Step> {
         call.map(|call| Arc::new(call) as Arc<dyn PhysicalExpr>)
     };
     let columns = schema.fields().iter().enumerate().map(|(place, field)| {
-        Ok((call(vec![Arc::new(Column::new(field.name(), place)), call(Vec::new())?])?, field.name().clone()))
+        let column = Arc::new(Column::new(field.name(), place));
+        Ok((call(vec![column, call(Vec::new())?, lit(place as u64)])?, field.name().clone()))
     });
     Ok(Arc::new(ProjectionExec::try_new(columns.collect::<Planned<Vec<_>>>()?, rows)?))
 }

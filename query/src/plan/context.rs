@@ -9,7 +9,7 @@ use datafusion::common::{DFSchema, Result as Planned, TableReference};
 use datafusion::config::ConfigOptions;
 use datafusion::datasource::cte_worktable::CteWorkTable;
 use datafusion::datasource::{ViewTable, provider_as_source};
-use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, TypePlanner};
+use datafusion::logical_expr::planner::{ContextProvider, ExprPlanner, RelationPlanner, TypePlanner};
 use datafusion::logical_expr::{
     AggregateUDF, Expr, HigherOrderUDF, LogicalPlan, ScalarUDF, TableSource, WindowUDF, lit,
 };
@@ -22,6 +22,7 @@ use quire_proto::Right;
 use super::provenance::ViewRead;
 use super::relations::Keyed;
 use super::rewrite::{Rewritten, TIMED_SCHEMA};
+use super::using::Merger;
 use super::{Planner, expressions, functions, target_schema};
 use crate::errors::carried;
 use crate::postgres::{self, Found};
@@ -33,6 +34,8 @@ use crate::{system, table_functions};
 pub(super) struct Context<'a> {
     planner: &'a Planner<'a>,
     rewritten: Rewritten,
+    expr_planners: Vec<Arc<dyn ExprPlanner>>,
+    relation_planners: [Arc<dyn RelationPlanner>; 1],
 }
 
 impl<'a> Planner<'a> {
@@ -54,7 +57,9 @@ impl<'a> Planner<'a> {
 
 impl<'a> Context<'a> {
     pub fn new(planner: &'a Planner<'a>, rewritten: Rewritten) -> Self {
-        Self { planner, rewritten }
+        let merger = Arc::new(Merger::default());
+        let expr_planners = [&[merger.clone() as _], &planner.scope.engine.planners[..]].concat();
+        Self { planner, rewritten, expr_planners, relation_planners: [merger] }
     }
 
     fn table(&self, name: &TableReference) -> Result<Arc<dyn TableSource>> {
@@ -181,7 +186,11 @@ impl ContextProvider for Context<'_> {
     }
 
     fn get_expr_planners(&self) -> &[Arc<dyn ExprPlanner>] {
-        &self.planner.scope.engine.planners
+        &self.expr_planners
+    }
+
+    fn get_relation_planners(&self) -> &[Arc<dyn RelationPlanner>] {
+        &self.relation_planners
     }
 
     fn get_type_planner(&self) -> Option<Arc<dyn TypePlanner>> {

@@ -31,7 +31,7 @@ pub(super) fn conform_plan(scope: &Scope, plan: LogicalPlan) -> Planned<LogicalP
     let plan = super::group_keys::conform(plan, &Default::default())?.data;
     let conformed = plan.transform_up_with_subqueries(|plan| {
         let schema = merge_schema(&plan.inputs());
-        let plan = keeping_names(plan, |expr| conform(scope, expr, &schema))?;
+        let plan = keeping_names(super::using::conform(plan), |expr| conform(scope, expr, &schema))?;
         aggregates::conform(relations::conform(plan.data.recompute_schema()?)?, &schema).map(Transformed::yes)
     });
     Ok(conformed?.data)

@@ -11,12 +11,9 @@ use datafusion::common::{Column, Result as Planned};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{Aggregate, Expr, GroupingSet, LogicalPlan};
 use datafusion::sql::sqlparser::ast::{self, BinaryOperator, GroupByExpr, Select, SelectItem, Value};
-use quire_model::error;
-use quire_model::names::shown;
 
 use super::spellings::taken;
-use crate::errors::carried;
-use crate::output::shown_name;
+use crate::errors::{carried, ungrouped};
 use crate::syntax::name_of;
 
 const MARK: &str = "\u{1f}end of keys";
@@ -72,8 +69,10 @@ pub(super) fn conform(mut plan: LogicalPlan, above: &HashSet<Column>) -> Planned
                 && is_mark(mark)
             {
                 let tests = conjunction(tests.iter().map(|test| (*test).clone()));
-                if let LogicalPlan::Aggregate(aggregate) = Arc::make_mut(&mut having.input) {
-                    aggregate.group_expr.retain(|key| key.try_as_col().is_none_or(|column| read.contains(column)));
+                if let LogicalPlan::Aggregate(Aggregate { group_expr, input, .. }) = Arc::make_mut(&mut having.input) {
+                    group_expr.retain(|key| key.try_as_col().is_none_or(|column| read.contains(column)));
+                    let mut added = group_expr.iter().filter_map(Expr::try_as_col).filter(|key| !above.contains(key));
+                    added.try_for_each(|column| check_added(input, column))?;
                 }
                 match tests {
                     Some(tests) => having.predicate = tests,
@@ -88,16 +87,19 @@ pub(super) fn conform(mut plan: LogicalPlan, above: &HashSet<Column>) -> Planned
 }
 
 fn note_reads(step: &LogicalPlan, read: &mut HashSet<Column>) -> Planned<()> {
-    let mut note = |expr: &Expr| {
-        expr.apply(|part| {
-            if let Expr::Column(column) | Expr::OuterReferenceColumn(_, column) = part {
-                read.insert(column.clone());
-            }
-            Ok(TreeNodeRecursion::Continue)
+    let mut note = |step: &LogicalPlan, is_inner: bool| {
+        step.apply_expressions(|expr| {
+            expr.apply(|part| {
+                if let (Expr::Column(column), false) | (Expr::OuterReferenceColumn(_, column), true) = (part, is_inner)
+                {
+                    read.insert(column.clone());
+                }
+                Ok(TreeNodeRecursion::Continue)
+            })
         })
     };
-    step.apply_expressions(&mut note)?;
-    step.apply_subqueries(|inner| inner.apply_with_subqueries(|step| step.apply_expressions(&mut note))).map(drop)
+    note(step, false)?;
+    step.apply_subqueries(|inner| inner.apply_with_subqueries(|step| note(step, true))).map(drop)
 }
 
 fn trim(Aggregate { group_expr, input, .. }: &mut Aggregate, read: &HashSet<Column>) -> Planned<()> {
@@ -113,22 +115,20 @@ fn trim(Aggregate { group_expr, input, .. }: &mut Aggregate, read: &HashSet<Colu
     // One that some sets name stays out of the others.
     added.retain(|key| key.try_as_col().is_some_and(|column| read.contains(column)));
     added.retain(|key| !sets.iter().any(|set| set.contains(key)));
-    for column in added.iter().filter_map(Expr::try_as_col) {
-        if !keeps_keys(input, column)? {
-            let name = shown(shown_name(&column.name));
-            return Err(carried(error!(Grouping, "field {name} must be in GROUP BY, or inside an aggregate")));
-        }
-    }
+    added.iter().filter_map(Expr::try_as_col).try_for_each(|column| check_added(input, column))?;
     sets.iter_mut().for_each(|set| set.extend_from_slice(&added));
     Ok(())
 }
 
-/// Whether the item of `FROM` that has the column is free of the steps after which a key may repeat unnoticed.
-fn keeps_keys(mut rows: &LogicalPlan, column: &Column) -> Planned<bool> {
+/// The item of `FROM` that has the column must be free of the steps after which a key may repeat unnoticed.
+fn check_added(mut rows: &LogicalPlan, column: &Column) -> Planned<()> {
     while let LogicalPlan::Filter(_) | LogicalPlan::Join(_) = rows
         && let Some(input) = rows.inputs().into_iter().find(|input| input.schema().has_column(column))
     {
         rows = input;
     }
-    Ok(!rows.exists(|step| Ok(matches!(step, LogicalPlan::Aggregate(_) | LogicalPlan::Unnest(_))))?)
+    match rows.exists(|step| Ok(matches!(step, LogicalPlan::Aggregate(_) | LogicalPlan::Unnest(_))))? {
+        true => Err(carried(ungrouped(&column.name))),
+        false => Ok(()),
+    }
 }

@@ -32,6 +32,7 @@ mod slot;
 mod spellings;
 mod subqueries;
 mod times;
+mod using;
 mod windows;
 mod yielding;
 

@@ -1,14 +1,15 @@
 //! The steps of a pipe that DataFusion does not plan, or names in its own way. `DROP` is respelt earlier, on tokens.
 
 use datafusion::sql::sqlparser::ast::{
-    Assignment, AssignmentTarget, Expr, ExprWithAlias, ExprWithAliasAndOrderBy, PipeOperator, ReplaceSelectElement,
-    ReplaceSelectItem, SelectItem, Value, WildcardAdditionalOptions,
+    Assignment, AssignmentTarget, Expr, ExprWithAlias, ExprWithAliasAndOrderBy, JoinOperator, PipeOperator,
+    ReplaceSelectElement, ReplaceSelectItem, SelectItem, Value, WildcardAdditionalOptions,
 };
 use quire_model::names::shown;
 use quire_model::{Result, refuse};
 
 use super::output_names::name_items;
 use super::rewrite::respell_wildcard;
+use super::using;
 use crate::output::DISTINCT_MARK;
 use crate::syntax::{identifier, name_parts};
 
@@ -34,6 +35,25 @@ pub(super) fn respell(step: &mut PipeOperator, number: usize) -> Result<()> {
             refuse!(NotSupported, "|> RENAME is not supported; write |> EXTEND old AS new |> DROP old")
         }
         _ => {}
+    }
+    Ok(())
+}
+
+/// `|> JOIN` passes on both sides' columns for a field in `USING`, and a later step might take the one that is NULL.
+pub(super) fn check_merges(steps: &[PipeOperator]) -> Result<()> {
+    let mut is_starred = false;
+    for step in steps.iter().rev() {
+        match step {
+            PipeOperator::Select { exprs } => is_starred = using::has_wildcard(exprs),
+            PipeOperator::Aggregate { .. } => is_starred = false,
+            PipeOperator::Join(join) if using::merges(&join.join_operator) => {
+                let is_left = matches!(join.join_operator, JoinOperator::Left(_) | JoinOperator::LeftOuter(_));
+                if using::may_lack_left(&join.join_operator) || (is_left && is_starred) {
+                    refuse!(NotSupported, "this outer |> JOIN takes ON; for USING, write the join in FROM");
+                }
+            }
+            _ => {}
+        }
     }
     Ok(())
 }

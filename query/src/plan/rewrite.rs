@@ -4,15 +4,16 @@ use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
-    self, ExcludeSelectItem, Expr, JoinConstraint, JoinOperator, LimitClause, ObjectName, ObjectNamePart, PipeOperator,
-    Query, ReplaceSelectElement, Select, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor,
-    TableWithJoins, Value, VisitMut, VisitorMut, WildcardAdditionalOptions,
+    self, ExcludeSelectItem, Expr, JoinConstraint, LimitClause, ObjectName, ObjectNamePart, PipeOperator, Query,
+    ReplaceSelectElement, Select, SelectItem, SelectItemQualifiedWildcardKind, SetExpr, TableFactor, TableWithJoins,
+    Value, VisitMut, VisitorMut, WildcardAdditionalOptions,
 };
 use quire_model::catalog::Relation;
 use quire_model::names::shown;
 use quire_model::{Error, Field, Result, SystemField, error, limits, refuse};
 
 use super::spellings::{Copies, respell};
+use super::using::{self, constraint};
 use super::{functions, group_keys, lists, output_names, pipes, size, windows};
 use crate::Scope;
 use crate::syntax::{Axis, Span, clauses, identifier, ignored, name_of, name_parts, stored_query};
@@ -25,7 +26,7 @@ pub(crate) fn target_schema(scope: &Scope) -> String {
 pub(super) const TIMED_SCHEMA: &str = "\u{1f}timed";
 const MAX_TABLES_IN_FROM: usize = 64;
 /// A write selects every field, and some more.
-const MAX_OUTPUTS: usize = 2 * limits::FIELDS;
+pub(super) const MAX_OUTPUTS: usize = 2 * limits::FIELDS;
 
 /// `SELECT items FROM from WHERE condition`.
 pub(crate) fn select(items: Vec<SelectItem>, from: Vec<TableWithJoins>, condition: Option<Expr>) -> Result<Box<Query>> {
@@ -36,7 +37,7 @@ pub(crate) fn select(items: Vec<SelectItem>, from: Vec<TableWithJoins>, conditio
     Ok(query)
 }
 
-fn table_alias(name: &str) -> ast::TableAlias {
+pub(super) fn table_alias(name: &str) -> ast::TableAlias {
     ast::TableAlias { explicit: true, name: identifier(name), columns: Vec::new(), at: None }
 }
 
@@ -89,14 +90,15 @@ pub(super) struct Rewritten {
 }
 
 pub(super) fn rewrite(scope: &Scope, node: &mut impl VisitMut) -> Result<Rewritten> {
-    let (timed, named_queries, copies) = Default::default();
+    let (timed, named_queries, copies, merges) = Default::default();
     let mentioned = fields_mentioned(node);
     let hidden = mentioned.iter().filter(|name| Field::is_hidden(name)).cloned().collect();
-    let mut rewriter = Rewriter { scope, mentioned, hidden, timed, named_queries, copies, steps: 0 };
+    let mut rewriter = Rewriter { scope, mentioned, hidden, timed, named_queries, copies, steps: 0, merges };
     match node.visit(&mut rewriter) {
         ControlFlow::Break(refusal) => Err(refusal),
         ControlFlow::Continue(()) => {
             let size = size::check_text(node)?;
+            rewriter.merges.mark_names(node);
             Ok(Rewritten { hidden: rewriter.hidden, timed: rewriter.timed, size })
         }
     }
@@ -112,6 +114,7 @@ struct Rewriter<'a> {
     copies: Copies,
     /// How many steps of pipes have been respelt.
     steps: usize,
+    merges: using::Marks,
 }
 
 pub(super) fn flow(outcome: Result<()>) -> ControlFlow<Error> {
@@ -146,7 +149,8 @@ impl VisitorMut for Rewriter<'_> {
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         group_keys::respell(select);
-        flow(ignored::check_select(select).and_then(|()| windows::write_out(select, None, &mut self.copies)))
+        flow(ignored::check_select(select).and_then(|()| self.merges.mark_joins(select)))?;
+        flow(windows::write_out(select, None, &mut self.copies))
     }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> ControlFlow<Error> {
@@ -210,7 +214,7 @@ impl Rewriter<'_> {
                 ControlFlow::<()>::Continue(())
             });
         }
-        for step in steps {
+        for step in steps.iter_mut() {
             self.steps += 1;
             pipes::respell(step, self.steps)?;
             if let PipeOperator::Join(join) = step {
@@ -218,7 +222,7 @@ impl Rewriter<'_> {
                 self.hide_from_join(join, &qualified)?;
             }
         }
-        Ok(())
+        pipes::check_merges(steps)
     }
 
     /// `|> JOIN` passes on every field, so its table is read through a `*`. Of the hidden fields it keeps those in
@@ -287,7 +291,13 @@ impl Rewriter<'_> {
                     items.push(SelectItem::Wildcard(without(options, &sources[0].hidden)))
                 }
                 SelectItem::Wildcard(options) => {
-                    for Source { name, hidden, merged } in &sources {
+                    for Source { name, hidden, merged, may_lack_left } in &sources {
+                        if *may_lack_left {
+                            refuse!(
+                                NotSupported,
+                                "with * and a system field, a right or full join takes ON, not USING"
+                            );
+                        }
                         let Some(name) = name else {
                             refuse!(NotSupported, "with * and a system field, each subquery in FROM needs an alias")
                         };
@@ -320,7 +330,8 @@ impl Rewriter<'_> {
             let Some(on) = constraint(&join.join_operator) else { continue };
             match (on, sources.last_mut()) {
                 (JoinConstraint::Using(names), Some(right)) => {
-                    right.merged = names.iter().flat_map(name_parts).collect()
+                    right.merged = names.iter().flat_map(name_parts).collect();
+                    right.may_lack_left |= using::may_lack_left(&join.join_operator);
                 }
                 (JoinConstraint::Natural, _) if !self.hidden.is_empty() => {
                     refuse!(NotSupported, "with a system field, write USING and not NATURAL")
@@ -375,6 +386,7 @@ impl Rewriter<'_> {
             name: alias.map(|alias| name_of(&alias.name)).or(path.last().cloned()),
             hidden,
             merged: Vec::new(),
+            may_lack_left: false,
         });
         Ok(())
     }
@@ -386,14 +398,8 @@ struct Source {
     hidden: Vec<String>,
     /// The fields that `USING` shows once, on the left.
     merged: Vec<String>,
-}
-
-fn constraint(join: &JoinOperator) -> Option<&JoinConstraint> {
-    use JoinOperator::{FullOuter, Inner, Join, Left, LeftOuter, Right, RightOuter};
-    match join {
-        Join(on) | Inner(on) | Left(on) | LeftOuter(on) | Right(on) | RightOuter(on) | FullOuter(on) => Some(on),
-        _ => None,
-    }
+    /// Whether those may be NULL there, for a row of this table that has no match.
+    may_lack_left: bool,
 }
 
 /// Folds the names after a `*`, which DataFusion takes as written, and sees that each replacement has its field.

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::sqlparser::ast::{
     Expr, Function, Ident, NamedWindowDefinition, NamedWindowExpr, OrderBy, Query, Select, VisitMut, VisitorMut,
-    WindowSpec, WindowType,
+    WindowFrameBound, WindowFrameUnits, WindowSpec, WindowType,
 };
 use quire_model::names::shown;
 use quire_model::{Error, Result, error, refuse};
@@ -42,12 +42,19 @@ pub(super) fn check_names_none(call: &Function) -> Result<()> {
     }
 }
 
-/// With no frame, DataFusion would leave a row's peers out wherever it believes the order to have no ties.
+/// With no frame, DataFusion would leave a row's peers out wherever it believes the order to have no ties. It takes only
+/// some types for `RANGE`, which with no offset means the same as `GROUPS`.
 pub(super) fn write_frame(call: &mut Function) {
+    use WindowFrameBound::{Following, Preceding};
     if let Some(WindowType::WindowSpec(window)) = &mut call.over
         && !window.order_by.is_empty()
     {
-        window.window_frame.get_or_insert_default();
+        let frame = window.window_frame.get_or_insert_default();
+        let mut bounds = std::iter::once(&frame.start_bound).chain(&frame.end_bound);
+        let has_offset = bounds.any(|bound| matches!(bound, Preceding(Some(_)) | Following(Some(_))));
+        if frame.units == WindowFrameUnits::Range && !has_offset {
+            frame.units = WindowFrameUnits::Groups;
+        }
     }
 }
 

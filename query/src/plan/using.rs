@@ -1,0 +1,222 @@
+//! Gives a field in `USING`, or of a natural join, the one value that SQL says.
+//!
+//! DataFusion keeps both sides' columns. For `*` it takes the one whose table sorts first, though an outer join may have
+//! made that NULL, and in a subquery it takes the bare name for the outer query's. So the merged field is planned as a
+//! column that sorts first and stands first. `*` knows namesakes only as the keys of one join, so they are listed among
+//! its keys until the plan is made.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use datafusion::common::{Column, DFSchema, JoinConstraint, JoinType, Result as Planned, TableReference, not_impl_err};
+use datafusion::functions::core::expr_fn::coalesce;
+use datafusion::logical_expr::planner::{
+    ExprPlanner, PlannedRelation, PlannerResult, RawBinaryExpr, RelationPlanner, RelationPlannerContext,
+    RelationPlanning,
+};
+use datafusion::logical_expr::{Expr, Join, LogicalPlan, Projection};
+use datafusion::sql::sqlparser::ast::{
+    self, AccessExpr, BinaryOperator, JoinOperator, Select, SelectItem, TableFactor, TableWithJoins, Value, VisitMut,
+};
+use parking_lot::Mutex;
+use quire_model::{Result, error};
+
+use super::rewrite::{MAX_OUTPUTS, select, table_alias};
+use super::spellings::taken;
+use crate::errors::carried;
+use crate::syntax::{name_of, name_parts};
+
+/// Begins the alias of a join that [`Merger`] plans, the table of its merged columns, and the operator on a name.
+const MARK: &str = "\u{1f}using";
+/// Ends that alias if a `*` reads the join.
+const STAR: &str = "*";
+
+pub(super) fn constraint(join: &JoinOperator) -> Option<&ast::JoinConstraint> {
+    use JoinOperator::{FullOuter, Inner, Join, Left, LeftOuter, Right, RightOuter};
+    match join {
+        Join(on) | Inner(on) | Left(on) | LeftOuter(on) | Right(on) | RightOuter(on) | FullOuter(on) => Some(on),
+        _ => None,
+    }
+}
+
+pub(super) fn merges(join: &JoinOperator) -> bool {
+    matches!(constraint(join), Some(ast::JoinConstraint::Using(_) | ast::JoinConstraint::Natural))
+}
+
+pub(super) fn may_lack_left(join: &JoinOperator) -> bool {
+    matches!(join, JoinOperator::Right(_) | JoinOperator::RightOuter(_) | JoinOperator::FullOuter(_))
+}
+
+pub(super) fn has_wildcard(items: &[SelectItem]) -> bool {
+    items.iter().any(|item| matches!(item, SelectItem::Wildcard(_)))
+}
+
+/// The merging joins that have been marked in a statement.
+#[derive(Default)]
+pub(super) struct Marks {
+    count: usize,
+    names: HashSet<String>,
+    has_natural: bool,
+}
+
+impl Marks {
+    pub fn mark_joins(&mut self, select: &mut Select) -> Result<()> {
+        let star = if has_wildcard(&select.projection) { STAR } else { "" };
+        for from in std::mem::take(&mut select.from) {
+            select.from.push(self.marked(from, star)?);
+        }
+        Ok(())
+    }
+
+    fn marked(&mut self, TableWithJoins { relation, joins }: TableWithJoins, star: &str) -> Result<TableWithJoins> {
+        let mut from = TableWithJoins { relation: self.within(relation, star)?, joins: Vec::new() };
+        for join in joins {
+            let is_merging = merges(&join.join_operator);
+            match constraint(&join.join_operator) {
+                Some(ast::JoinConstraint::Using(names)) => self.names.extend(names.iter().flat_map(name_parts)),
+                _ => self.has_natural |= is_merging,
+            }
+            from.joins.push(ast::Join { relation: self.within(join.relation, star)?, ..join });
+            if is_merging {
+                self.count += 1;
+                let alias = Some(table_alias(&format!("{MARK} {}{star}", self.count)));
+                let relation = TableFactor::NestedJoin { table_with_joins: from.into(), alias };
+                from = TableWithJoins { relation, joins: Vec::new() };
+            }
+        }
+        Ok(from)
+    }
+
+    fn within(&mut self, table: TableFactor, star: &str) -> Result<TableFactor> {
+        let TableFactor::NestedJoin { table_with_joins: from, alias } = table else { return Ok(table) };
+        // An alias hides the sides, as a subquery does.
+        if alias.is_some() && from.joins.iter().any(|join| merges(&join.join_operator)) {
+            let subquery = select(vec![SelectItem::Wildcard(Default::default())], vec![*from], None)?;
+            return Ok(TableFactor::Derived { lateral: false, subquery, alias, sample: None });
+        }
+        Ok(TableFactor::NestedJoin { table_with_joins: self.marked(*from, star)?.into(), alias })
+    }
+
+    /// Puts an operator on each bare name that may be a merged one, since DataFusion asks [`Merger`] about operators and
+    /// not about names. It comes after every other rewrite.
+    pub fn mark_names(&self, node: &mut impl VisitMut) {
+        if self.count == 0 {
+            return;
+        }
+        let unmark = |part: &mut ast::Expr| {
+            if let ast::Expr::BinaryOp { left, op: BinaryOperator::Custom(op), .. } = part
+                && op.starts_with(MARK)
+            {
+                *part = taken(left);
+            }
+        };
+        let _ = ast::visit_expressions_mut(node, |expr| {
+            match expr {
+                ast::Expr::Identifier(name) if self.has_natural || self.names.contains(&name_of(name)) => {
+                    let op = BinaryOperator::Custom(format!("{MARK}{}", name_of(name)));
+                    let right = ast::Expr::value(Value::Null).into();
+                    *expr = ast::Expr::BinaryOp { left: taken(expr).into(), op, right };
+                }
+                // In `t.list[1]`, these are the parts of one name.
+                ast::Expr::CompoundFieldAccess { root, access_chain } => {
+                    if let [AccessExpr::Dot(_), ..] = access_chain[..] {
+                        unmark(root);
+                    }
+                    for step in access_chain {
+                        if let AccessExpr::Dot(part) = step {
+                            unmark(part);
+                        }
+                    }
+                }
+                _ => {}
+            }
+            ControlFlow::<()>::Continue(())
+        });
+    }
+}
+
+/// Plans one statement's marked joins and names. It keeps each set of columns that a join has merged.
+#[derive(Debug, Default)]
+pub(super) struct Merger(Mutex<Vec<Vec<Column>>>);
+
+impl RelationPlanner for Merger {
+    fn plan_relation(&self, table: TableFactor, context: &mut dyn RelationPlannerContext) -> Planned<RelationPlanning> {
+        let (from, name) = match table {
+            TableFactor::NestedJoin { table_with_joins, alias: Some(alias) } if alias.name.value.starts_with(MARK) => {
+                (table_with_joins, alias.name.value)
+            }
+            other => return Ok(RelationPlanning::Original(other.into())),
+        };
+        let written = from.joins.last().and_then(|last| constraint(&last.join_operator));
+        let is_natural = written == Some(&ast::JoinConstraint::Natural);
+        let plain = TableFactor::NestedJoin { table_with_joins: from, alias: None };
+        let LogicalPlan::Join(mut join) = context.plan(plain)? else {
+            return not_impl_err!("USING cannot compare fields of this type; write ON");
+        };
+        if is_natural {
+            let left = join.left.schema();
+            join.on.sort_by_key(|(key, _)| key.try_as_col().and_then(|key| left.maybe_index_of_column(key)));
+            join.on.dedup();
+        }
+        Ok(RelationPlanning::Planned(PlannedRelation::new(self.merged(join, &name)?, None).into()))
+    }
+}
+
+impl ExprPlanner for Merger {
+    fn plan_binary_op(&self, expr: RawBinaryExpr, schema: &DFSchema) -> Planned<PlannerResult<RawBinaryExpr>> {
+        let BinaryOperator::Custom(op) = &expr.op else { return Ok(PlannerResult::Original(expr)) };
+        let Some(name) = op.strip_prefix(MARK) else { return Ok(PlannerResult::Original(expr)) };
+        let namesakes = schema.columns_with_unqualified_name(name);
+        let are_one = |set: &Vec<Column>| namesakes.iter().all(|column| set.contains(column));
+        Ok(PlannerResult::Planned(match (&namesakes[..], &expr.left) {
+            ([first, _, ..], Expr::Column(_) | Expr::OuterReferenceColumn(..)) if self.0.lock().iter().any(are_one) => {
+                Expr::Column(first.clone())
+            }
+            _ => expr.left,
+        }))
+    }
+}
+
+impl Merger {
+    fn merged(&self, mut join: Join, table: &str) -> Planned<LogicalPlan> {
+        let (schema, mut outputs, mut names) = (join.schema.clone(), Vec::new(), Vec::new());
+        for (left, right) in join.on.clone() {
+            let Some(name) = left.try_as_col().map(|key| key.name.clone()) else { continue };
+            let own = Column::new(Some(TableReference::bare(table)), &name);
+            let mut namesakes = schema.columns_with_unqualified_name(&name);
+            join.on.extend(namesakes.iter().map(|namesake| (own.clone().into(), namesake.clone().into())));
+            let value = match join.join_type {
+                JoinType::Right => right,
+                JoinType::Full => coalesce(vec![left, right]),
+                _ => left,
+            };
+            outputs.push(value.alias_qualified(own.relation.clone(), &name));
+            names.push(name);
+            namesakes.push(own);
+            self.0.lock().push(namesakes);
+        }
+        // The left side's column then serves, and a query that groups by its table's key may read that table's fields.
+        if !table.ends_with(STAR) && !matches!(join.join_type, JoinType::Right | JoinType::Full) {
+            return Ok(LogicalPlan::Join(join));
+        }
+        if schema.fields().len() > MAX_OUTPUTS {
+            return Err(carried(error!(TooManyFields, "a join with USING has over {MAX_OUTPUTS} fields; write ON")));
+        }
+        let is_replaced = |column: &Column| is_merged(column) && names.contains(&column.name);
+        outputs.extend(schema.columns().into_iter().filter(|column| !is_replaced(column)).map(Expr::Column));
+        Projection::try_new(outputs, Arc::new(LogicalPlan::Join(join))).map(LogicalPlan::Projection)
+    }
+}
+
+fn is_merged(column: &Column) -> bool {
+    column.relation.as_ref().is_some_and(|table| table.table().starts_with(MARK))
+}
+
+/// Leaves a join the keys that it compares.
+pub(super) fn conform(mut plan: LogicalPlan) -> LogicalPlan {
+    if let LogicalPlan::Join(Join { on, left, join_constraint: JoinConstraint::Using, .. }) = &mut plan {
+        on.retain(|(key, _)| key.try_as_col().is_none_or(|key| !is_merged(key) || left.schema().has_column(key)));
+    }
+    plan
+}
