@@ -6,6 +6,7 @@ use quire_model::names::{shown, suggestion};
 use quire_model::{Code, Error, Result, error};
 
 use crate::output::shown_name;
+use crate::plan::without_merged_tables;
 
 /// DataFusion's errors are mostly sentences. The first of these words that one holds decides its code.
 const WORDS: &[(&str, Code)] = &[
@@ -106,9 +107,7 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
             if let Some((start, _)) = cause.split_once("\" must appear in the GROUP BY")
                 && let Some((_, field)) = start.split_once("column \"") =>
         {
-            // The table of a field in USING has a mark for a name.
-            let merged = field.split_once('.').filter(|(table, _)| table.contains(crate::output::DISTINCT_MARK));
-            ungrouped(merged.map_or(field, |(_, name)| name))
+            ungrouped(&without_merged_tables(field))
         }
         DataFusionError::NotImplemented(_) if whole.contains("logical expression AggregateFunction") => {
             error!(Grouping, "an aggregate belongs in the outputs, in HAVING or in ORDER BY")
@@ -156,5 +155,7 @@ pub(crate) fn refusal(cause: &DataFusionError) -> Error {
 
 /// The first line, without the marks that keep output names distinct.
 fn tidied(text: &str) -> String {
-    text.lines().next().unwrap_or_default().replace("Internal error: ", "").replace(crate::output::DISTINCT_MARK, "#")
+    without_merged_tables(text.lines().next().unwrap_or_default())
+        .replace("Internal error: ", "")
+        .replace(crate::output::DISTINCT_MARK, "#")
 }

@@ -24,6 +24,12 @@ pub(super) fn conform(mut plan: LogicalPlan, input: &DFSchema) -> Planned<Logica
     {
         grouped.aggr_expr.iter_mut().for_each(|call| extremes::conform(call, input));
     }
+    // DataFusion writes the keys that calls share in one way under a name, and in another without.
+    if let LogicalPlan::Window(window) = &mut plan {
+        for (call, field) in window.window_expr.iter_mut().rev().zip(window.schema.fields().iter().rev()) {
+            *call = std::mem::take(call).unalias().alias(field.name());
+        }
+    }
     let calls = match &plan {
         LogicalPlan::Aggregate(aggregate) => &aggregate.aggr_expr,
         LogicalPlan::Window(window) => &window.window_expr,
@@ -34,16 +40,25 @@ pub(super) fn conform(mut plan: LogicalPlan, input: &DFSchema) -> Planned<Logica
         return Ok(plan);
     }
     let (shown, first_call) = (plan.schema(), plan.schema().fields().len() - calls.len());
-    let name = |place: usize, part: usize| format!("{} part {part}", shown.field(first_call + place).name());
-    let mut new_calls = Vec::new();
-    for (place, (call, replacement)) in calls.iter().zip(&replacements).enumerate() {
-        match replacement {
-            Some(parts) => {
-                new_calls.extend(parts.iter().enumerate().map(|(part, call)| call.clone().alias(name(place, part))))
-            }
-            None => new_calls.push(call.clone()),
-        }
+    // DataFusion cannot plan the same window call twice.
+    let (mut new_calls, mut made) = (Vec::new(), Vec::new());
+    for (place, call) in calls.iter().enumerate().filter(|(place, _)| replacements[*place].is_none()) {
+        made.push((call.clone().unalias(), Column::from(shown.qualified_field(first_call + place))));
+        new_calls.push(call.clone());
     }
+    let mut column_of = |call: Expr, place: usize| {
+        if let Some((_, column)) = made.iter().find(|(known, _)| *known == call) {
+            return Expr::Column(column.clone());
+        }
+        let name = format!("{} part {}", shown.field(first_call + place).name(), made.len());
+        new_calls.push(call.clone().alias(&name));
+        made.push((call, Column::from_name(&name)));
+        Expr::Column(Column::from_name(name))
+    };
+    let replacements =
+        Vec::from_iter(replacements.into_iter().enumerate().map(|(place, parts)| {
+            parts.map(|parts| Vec::from_iter(parts.into_iter().map(|call| column_of(call, place))))
+        }));
     let below = Arc::new(plan.inputs()[0].clone());
     let inner = match &plan {
         LogicalPlan::Aggregate(aggregate) => {
@@ -53,18 +68,22 @@ pub(super) fn conform(mut plan: LogicalPlan, input: &DFSchema) -> Planned<Logica
     };
     let mut outputs: Vec<_> = shown.columns().into_iter().map(Expr::Column).collect();
     for (place, parts) in replacements.iter().enumerate() {
-        let part = |part| Expr::Column(Column::from_name(name(place, part)));
         let value = match parts.as_deref() {
-            None => continue,
-            Some([_sum]) => Cast::of(part(0), Type::Int),
-            Some(_) if shown.field(first_call + place).data_type().is_floating() => float_mean(part(0), part(1))?,
-            Some(_) => {
-                when(part(1).gt(lit(0i64)), binary(part(0), Operator::Divide, part(1), inner.schema())?).end()?
+            Some([sum]) => Cast::of(sum.clone(), Type::Int),
+            Some([sum, count]) if shown.field(first_call + place).data_type().is_floating() => {
+                float_mean(sum.clone(), count.clone())?
             }
+            Some([sum, count]) => {
+                let mean = binary(sum.clone(), Operator::Divide, count.clone(), inner.schema())?;
+                when(count.clone().gt(lit(0i64)), mean).end()?
+            }
+            _ => continue,
         };
         let (qualifier, field) = shown.qualified_field(first_call + place);
         outputs[first_call + place] = value.alias_qualified(qualifier.cloned(), field.name());
     }
+    // It is gone once calls of `grouping` are worked out.
+    outputs.retain(|output| output.try_as_col().is_none_or(|column| column.name != Aggregate::INTERNAL_GROUPING_ID));
     Projection::try_new(outputs, Arc::new(inner)).map(LogicalPlan::Projection)
 }
 

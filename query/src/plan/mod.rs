@@ -5,6 +5,7 @@ mod amended;
 mod beliefs;
 mod checked;
 mod context;
+mod correlations;
 mod dependencies;
 mod expressions;
 mod extremes;
@@ -73,6 +74,7 @@ pub(crate) use rewrite::{hidden_fields, select, table_named, target_schema};
 pub(crate) use slot::Slot;
 pub(crate) use spellings::{call, plain_cast, taken};
 pub(crate) use subqueries::by_row;
+pub(crate) use using::without_merged_tables;
 
 use self::context::Context;
 use crate::errors::Refused;

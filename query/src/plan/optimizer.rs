@@ -17,13 +17,14 @@ use datafusion::physical_optimizer::optimizer::PhysicalOptimizer;
 
 use super::amended::{self, Amended, Amendment};
 use super::beliefs::FalseBeliefs;
+use super::correlations::Correlations;
 use super::dependencies::NoDependencies;
 use super::fences::Fences;
 use super::repeats::RepeatedSteps;
 use super::yielding::YieldingJoins;
 
 pub(crate) fn optimizer_rules() -> Vec<Arc<dyn OptimizerRule + Send + Sync>> {
-    let mut rules: Vec<Arc<dyn OptimizerRule + Send + Sync>> = Vec::new();
+    let mut rules: Vec<Arc<dyn OptimizerRule + Send + Sync>> = vec![Arc::new(Correlations)];
     let amendments: [(&dyn OptimizerRule, Amendment); 3] = [
         (&EliminateOuterJoin::new(), amended::outer_joins),
         (&PushDownFilter::new(), amended::filters),

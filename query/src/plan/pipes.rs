@@ -1,8 +1,9 @@
 //! The steps of a pipe that DataFusion does not plan, or names in its own way. `DROP` is respelt earlier, on tokens.
 
+use datafusion::common::JoinType;
 use datafusion::sql::sqlparser::ast::{
-    Assignment, AssignmentTarget, Expr, ExprWithAlias, ExprWithAliasAndOrderBy, JoinOperator, PipeOperator,
-    ReplaceSelectElement, ReplaceSelectItem, SelectItem, Value, WildcardAdditionalOptions,
+    Assignment, AssignmentTarget, Expr, ExprWithAlias, ExprWithAliasAndOrderBy, PipeOperator, ReplaceSelectElement,
+    ReplaceSelectItem, SelectItem, Value, WildcardAdditionalOptions,
 };
 use quire_model::names::shown;
 use quire_model::{Result, refuse};
@@ -47,7 +48,7 @@ pub(super) fn check_merges(steps: &[PipeOperator]) -> Result<()> {
             PipeOperator::Select { exprs } => is_starred = using::has_wildcard(exprs),
             PipeOperator::Aggregate { .. } => is_starred = false,
             PipeOperator::Join(join) if using::merges(&join.join_operator) => {
-                let is_left = matches!(join.join_operator, JoinOperator::Left(_) | JoinOperator::LeftOuter(_));
+                let is_left = using::kind_of(&join.join_operator) == JoinType::Left;
                 if using::may_lack_left(&join.join_operator) || (is_left && is_starred) {
                     refuse!(NotSupported, "this outer |> JOIN takes ON; for USING, write the join in FROM");
                 }

@@ -74,15 +74,18 @@ fn pair_duplicates(join: Join) -> Planned<LogicalPlan> {
     LogicalPlanBuilder::from(LogicalPlan::Join(paired).recompute_schema()?).project(outputs)?.build()
 }
 
-/// DataFusion takes `IN (query)` to be false where it is unknown, except for an uncorrelated `NOT IN` that the whole
-/// condition requires. That is harmless only for a plain `IN` under `AND` and `OR`.
+/// DataFusion takes `IN (query)` to be false where it is unknown, except for a field's uncorrelated `NOT IN` that the
+/// whole condition requires. That is harmless only for a plain `IN` under `AND` and `OR`.
 fn condition(expr: Expr, is_required: bool, schema: &DFSchema) -> Planned<Expr> {
     match expr {
         Expr::BinaryExpr(BinaryExpr { left, op: op @ (Operator::And | Operator::Or), right }) => {
             let side = |side: Box<Expr>| condition(*side, is_required && op == Operator::And, schema).map(Box::new);
             Ok(Expr::BinaryExpr(BinaryExpr::new(side(left)?, op, side(right)?)))
         }
-        Expr::InSubquery(ref test) if !test.negated || (is_required && test.subquery.outer_ref_columns.is_empty()) => {
+        Expr::InSubquery(ref test) if !test.negated => Ok(expr),
+        Expr::InSubquery(ref test)
+            if is_required && test.expr.any_column_refs() && test.subquery.outer_ref_columns.is_empty() =>
+        {
             Ok(expr)
         }
         other => {

@@ -15,13 +15,14 @@ use datafusion::logical_expr::planner::{
     ExprPlanner, PlannedRelation, PlannerResult, RawBinaryExpr, RelationPlanner, RelationPlannerContext,
     RelationPlanning,
 };
-use datafusion::logical_expr::{Expr, Join, LogicalPlan, Projection};
+use datafusion::logical_expr::{Expr, Join, LogicalPlan, LogicalPlanBuilder, Projection, lit};
 use datafusion::sql::sqlparser::ast::{
     self, AccessExpr, BinaryOperator, JoinOperator, Select, SelectItem, TableFactor, TableWithJoins, Value, VisitMut,
 };
 use parking_lot::Mutex;
 use quire_model::{Result, error};
 
+use super::expressions::type_of;
 use super::rewrite::{MAX_OUTPUTS, select, table_alias};
 use super::spellings::taken;
 use crate::errors::carried;
@@ -44,8 +45,24 @@ pub(super) fn merges(join: &JoinOperator) -> bool {
     matches!(constraint(join), Some(ast::JoinConstraint::Using(_) | ast::JoinConstraint::Natural))
 }
 
+pub(super) fn kind_of(join: &JoinOperator) -> JoinType {
+    match join {
+        JoinOperator::Left(_) | JoinOperator::LeftOuter(_) => JoinType::Left,
+        JoinOperator::Right(_) | JoinOperator::RightOuter(_) => JoinType::Right,
+        JoinOperator::FullOuter(_) => JoinType::Full,
+        _ => JoinType::Inner,
+    }
+}
+
 pub(super) fn may_lack_left(join: &JoinOperator) -> bool {
-    matches!(join, JoinOperator::Right(_) | JoinOperator::RightOuter(_) | JoinOperator::FullOuter(_))
+    matches!(kind_of(join), JoinType::Right | JoinType::Full)
+}
+
+/// A message of DataFusion's, with each merged field under its bare name.
+pub(crate) fn without_merged_tables(text: &str) -> String {
+    let mut pieces = text.split(MARK);
+    let first = pieces.next().unwrap_or_default().to_owned();
+    pieces.fold(first, |done, piece| done + piece.split_once('.').map_or(piece, |(_, rest)| rest))
 }
 
 pub(super) fn has_wildcard(items: &[SelectItem]) -> bool {
@@ -118,6 +135,10 @@ impl Marks {
                     let right = ast::Expr::value(Value::Null).into();
                     *expr = ast::Expr::BinaryOp { left: taken(expr).into(), op, right };
                 }
+                // A tuple cannot start with an operator, and is planned as a struct is.
+                ast::Expr::Tuple(values) if matches!(values[..], [ast::Expr::BinaryOp { .. }, ..]) => {
+                    *expr = ast::Expr::Struct { values: std::mem::take(values), fields: Vec::new() };
+                }
                 // In `t.list[1]`, these are the parts of one name.
                 ast::Expr::CompoundFieldAccess { root, access_chain } => {
                     if let [AccessExpr::Dot(_), ..] = access_chain[..] {
@@ -148,12 +169,18 @@ impl RelationPlanner for Merger {
             }
             other => return Ok(RelationPlanning::Original(other.into())),
         };
-        let written = from.joins.last().and_then(|last| constraint(&last.join_operator));
-        let is_natural = written == Some(&ast::JoinConstraint::Natural);
+        let written = from.joins.last().map(|last| &last.join_operator);
+        let is_natural = written.and_then(constraint) == Some(&ast::JoinConstraint::Natural);
+        let kind = written.map_or(JoinType::Inner, kind_of);
         let plain = TableFactor::NestedJoin { table_with_joins: from, alias: None };
         let LogicalPlan::Join(mut join) = context.plan(plain)? else {
             return not_impl_err!("USING cannot compare fields of this type; write ON");
         };
+        if is_natural && join.on.is_empty() {
+            // With no field in common, DataFusion makes even an outer join a cross join.
+            let rows = LogicalPlanBuilder::from(join.left).join_on((*join.right).clone(), kind, [lit(true)])?;
+            return Ok(RelationPlanning::Planned(PlannedRelation::new(rows.build()?, None).into()));
+        }
         if is_natural {
             let left = join.left.schema();
             join.on.sort_by_key(|(key, _)| key.try_as_col().and_then(|key| left.maybe_index_of_column(key)));
@@ -181,23 +208,27 @@ impl ExprPlanner for Merger {
 impl Merger {
     fn merged(&self, mut join: Join, table: &str) -> Planned<LogicalPlan> {
         let (schema, mut outputs, mut names) = (join.schema.clone(), Vec::new(), Vec::new());
+        // Where the left side's column serves, a query that groups by its table's key may read that table's fields.
+        let mut left_serves = !table.ends_with(STAR) && !matches!(join.join_type, JoinType::Right | JoinType::Full);
         for (left, right) in join.on.clone() {
             let Some(name) = left.try_as_col().map(|key| key.name.clone()) else { continue };
             let own = Column::new(Some(TableReference::bare(table)), &name);
             let mut namesakes = schema.columns_with_unqualified_name(&name);
             join.on.extend(namesakes.iter().map(|namesake| (own.clone().into(), namesake.clone().into())));
+            let ty = type_of(&left, &schema);
+            let is_widened = (ty.is_numeric() || ty.is_temporal()) && ty != type_of(&right, &schema);
+            left_serves &= !is_widened;
             let value = match join.join_type {
-                JoinType::Right => right,
-                JoinType::Full => coalesce(vec![left, right]),
-                _ => left,
+                JoinType::Inner | JoinType::Left if !is_widened => left,
+                JoinType::Right if !is_widened => right,
+                _ => coalesce(vec![left, right]),
             };
             outputs.push(value.alias_qualified(own.relation.clone(), &name));
             names.push(name);
             namesakes.push(own);
             self.0.lock().push(namesakes);
         }
-        // The left side's column then serves, and a query that groups by its table's key may read that table's fields.
-        if !table.ends_with(STAR) && !matches!(join.join_type, JoinType::Right | JoinType::Full) {
+        if left_serves {
             return Ok(LogicalPlan::Join(join));
         }
         if schema.fields().len() > MAX_OUTPUTS {
