@@ -149,7 +149,9 @@ impl VisitorMut for Rewriter<'_> {
 
     fn pre_visit_select(&mut self, select: &mut Select) -> ControlFlow<Error> {
         group_keys::respell(select);
-        flow(ignored::check_select(select).and_then(|()| self.merges.mark_joins(select)))?;
+        flow(
+            ignored::check_select(select).and_then(|()| self.merges.mark_joins(select, self.named_queries.len() > 1)),
+        )?;
         flow(windows::write_out(select, None, &mut self.copies))
     }
 

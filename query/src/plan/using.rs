@@ -1,15 +1,18 @@
 //! Gives a field in `USING`, or of a natural join, the one value that SQL says.
 //!
-//! DataFusion keeps both sides' columns. For `*` it takes the one whose table sorts first, though an outer join may have
-//! made that NULL, and in a subquery it takes the bare name for the outer query's. So the merged field is planned as a
-//! column that sorts first and stands first. `*` knows namesakes only as the keys of one join, so they are listed among
-//! its keys until the plan is made.
+//! DataFusion keeps both sides' columns. For `*` it takes the one whose table sorts first, though an outer join may
+//! have made that NULL, and in a subquery it takes any name of two columns for the outer query's. So the merged field
+//! is planned as a column that sorts first and stands first. `*` knows namesakes only as the keys of one join, so they
+//! are listed among its keys until the plan is made.
 
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use datafusion::common::{Column, DFSchema, JoinConstraint, JoinType, Result as Planned, TableReference, not_impl_err};
+use datafusion::common::{
+    Column, DFSchema, JoinConstraint, JoinType, Result as Planned, SchemaError, TableReference, not_impl_err,
+    schema_err,
+};
 use datafusion::functions::core::expr_fn::coalesce;
 use datafusion::logical_expr::planner::{
     ExprPlanner, PlannedRelation, PlannerResult, RawBinaryExpr, RelationPlanner, RelationPlannerContext,
@@ -74,11 +77,13 @@ pub(super) fn has_wildcard(items: &[SelectItem]) -> bool {
 pub(super) struct Marks {
     count: usize,
     names: HashSet<String>,
-    has_natural: bool,
+    /// Whether any name may be that of several columns.
+    doubts_all: bool,
 }
 
 impl Marks {
-    pub fn mark_joins(&mut self, select: &mut Select) -> Result<()> {
+    pub fn mark_joins(&mut self, select: &mut Select, is_inner: bool) -> Result<()> {
+        self.doubts_all |= is_inner && (select.from.len() > 1 || select.from.iter().any(|from| !from.joins.is_empty()));
         let star = if has_wildcard(&select.projection) { STAR } else { "" };
         for from in std::mem::take(&mut select.from) {
             select.from.push(self.marked(from, star)?);
@@ -92,7 +97,7 @@ impl Marks {
             let is_merging = merges(&join.join_operator);
             match constraint(&join.join_operator) {
                 Some(ast::JoinConstraint::Using(names)) => self.names.extend(names.iter().flat_map(name_parts)),
-                _ => self.has_natural |= is_merging,
+                _ => self.doubts_all |= is_merging,
             }
             from.joins.push(ast::Join { relation: self.within(join.relation, star)?, ..join });
             if is_merging {
@@ -115,10 +120,10 @@ impl Marks {
         Ok(TableFactor::NestedJoin { table_with_joins: self.marked(*from, star)?.into(), alias })
     }
 
-    /// Puts an operator on each bare name that may be a merged one, since DataFusion asks [`Merger`] about operators and
-    /// not about names. It comes after every other rewrite.
+    /// Puts an operator on each bare name that may be merged or ambiguous, since DataFusion asks [`Merger`] about
+    /// operators and not about names. It comes after every other rewrite.
     pub fn mark_names(&self, node: &mut impl VisitMut) {
-        if self.count == 0 {
+        if self.count == 0 && !self.doubts_all {
             return;
         }
         let unmark = |part: &mut ast::Expr| {
@@ -130,7 +135,7 @@ impl Marks {
         };
         let _ = ast::visit_expressions_mut(node, |expr| {
             match expr {
-                ast::Expr::Identifier(name) if self.has_natural || self.names.contains(&name_of(name)) => {
+                ast::Expr::Identifier(name) if self.doubts_all || self.names.contains(&name_of(name)) => {
                     let op = BinaryOperator::Custom(format!("{MARK}{}", name_of(name)));
                     let right = ast::Expr::value(Value::Null).into();
                     *expr = ast::Expr::BinaryOp { left: taken(expr).into(), op, right };
@@ -199,6 +204,9 @@ impl ExprPlanner for Merger {
         Ok(PlannerResult::Planned(match (&namesakes[..], &expr.left) {
             ([first, _, ..], Expr::Column(_) | Expr::OuterReferenceColumn(..)) if self.0.lock().iter().any(are_one) => {
                 Expr::Column(first.clone())
+            }
+            ([_, _, ..], Expr::OuterReferenceColumn(..)) => {
+                return schema_err!(SchemaError::AmbiguousReference { field: Column::from_name(name).into() });
             }
             _ => expr.left,
         }))
